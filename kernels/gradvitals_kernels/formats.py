@@ -1,0 +1,30 @@
+"""The float formats that the kernels read, and the columns of the table that they write."""
+
+from typing import NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+
+Table = npt.NDArray[np.float64]
+Integers = npt.NDArray[np.int64]
+
+
+class Format(NamedTuple):
+    name: str
+    bits: int
+    infinity: int  # the bit pattern of +Inf; any larger magnitude is a NaN
+
+
+# A format's position is its code, in spans and on the wire.
+FORMATS = (
+    Format("float32", 32, 0x7F80_0000),
+    Format("float64", 64, 0x7FF0_0000_0000_0000),
+    Format("float16", 16, 0x7C00),
+    Format("bfloat16", 16, 0x7F80),
+)
+ITEM_BYTES = tuple(form.bits // 8 for form in FORMATS)
+
+# One row summarises one tensor. MEAN, STD, NORM and ABS_MAX cover its finite values. The row keeps roots, not sums of
+# squares, so that it holds whatever a float64 tensor can.
+COUNT, MEAN, STD, NORM, ABS_MAX, ZEROS, NANS, INFS = range(8)
+COLUMNS = 8

@@ -1,0 +1,159 @@
+"""The compiled kernels. Importing this module compiles them, or loads them from the cache.
+
+A tensor is cut into pieces of a fixed size, each piece becomes a row, and the rows merge in order. So the result does
+not depend on how many threads shared the pieces.
+"""
+
+import math
+
+import numpy as np
+from numba import carray
+
+from gradvitals_kernels.compiler import c_function, kernel
+from gradvitals_kernels.formats import (
+    ABS_MAX,
+    COLUMNS,
+    COUNT,
+    INFS,
+    ITEM_BYTES,
+    MEAN,
+    NANS,
+    NORM,
+    STD,
+    ZEROS,
+    Integers,
+    Table,
+)
+from gradvitals_kernels.simd import careful_sweep, claim, copy_bytes, pointer, quick_sweep
+
+JOB_FIELDS = 6
+_PIECE = 2**16  # elements; a second look at a piece finds it in the core's own cache
+
+
+@kernel("float64(float64)")
+def _safe_scale(abs_max: float) -> float:
+    """A power of two that keeps the squares of values up to `abs_max` inside float64."""
+    if abs_max > 1e120:
+        return 2.0**-600
+    return 2.0**600 if 0 < abs_max < 1e-120 else 1.0
+
+
+@kernel("float64(float64[::1])")
+def _finite_count(row: Table) -> float:
+    return float(row[COUNT] - row[NANS] - row[INFS])
+
+
+@kernel("void(int64, int64, int64, float64[::1])")
+def _scan_piece(address: int, count: int, code: int, row: Table) -> None:
+    total, squares, abs_max, zeros, nans, infs = quick_sweep(address, count, code)
+    trusted = math.isfinite(abs_max) and _safe_scale(abs_max) == 1
+    if ITEM_BYTES[code] == 2 and abs_max != 0:
+        # These were summed in float32, which can overflow, underflow, or lose a small sum among large terms.
+        trusted = 1e-12 < abs_max < 1e18 and 1e-10 * squares < total * total < 0.5 * count * squares
+
+    scale, shift = 1.0, 0.0
+    for _ in range(3):  # at worst: leave out the non-finite values, then rescale, then centre
+        if not trusted:
+            total, squares, abs_max, zeros, nans, infs = careful_sweep(address, count, code, scale, shift)
+        finite = max(count - nans - infs, 1.0)
+        spread = squares - total * total / finite
+        trusted = False
+        if scale != _safe_scale(abs_max):
+            scale = _safe_scale(abs_max)
+            continue
+        if shift == 0:
+            row[NORM] = math.sqrt(squares) / scale
+        row[MEAN] = (shift + total / finite) / scale
+        row[STD] = math.sqrt(max(spread, 0.0) / finite) / scale
+        if shift != 0 or spread >= 1e-4 * squares:
+            break
+        shift = total / finite  # the mean is far above the spread, so the subtraction above cancelled
+    row[COUNT], row[ABS_MAX], row[ZEROS], row[NANS], row[INFS] = count, abs_max, zeros, nans, infs
+
+
+@kernel("float64[:, ::1](float64[:, ::1], int64[::1])")
+def merge_groups(rows: Table, bounds: Integers) -> Table:
+    """Row i of the result merges `rows[bounds[i] : bounds[i + 1]]`."""
+    table = np.zeros((len(bounds) - 1, COLUMNS))
+    for group in range(len(table)):
+        out, first, last = table[group], bounds[group], bounds[group + 1]
+        if last - first == 1:
+            for column in range(COLUMNS):
+                out[column] = rows[first, column]
+            continue
+        base = heaviest = 0.0  # means are summed relative to the largest row's, so equal ones merge without rounding
+        for i in range(first, last):
+            for column in (COUNT, ZEROS, NANS, INFS):
+                out[column] += rows[i, column]
+            out[ABS_MAX] = max(out[ABS_MAX], rows[i, ABS_MAX])
+            if _finite_count(rows[i]) > heaviest:
+                base, heaviest = rows[i, MEAN], _finite_count(rows[i])
+        scale = _safe_scale(out[ABS_MAX])
+        finite = max(_finite_count(out), 1.0)
+        offset = squares = spread = 0.0
+        for i in range(first, last):
+            offset += _finite_count(rows[i]) * (rows[i, MEAN] * scale - base * scale)
+            squares += (rows[i, NORM] * scale) ** 2
+        mean = base * scale + offset / finite
+        for i in range(first, last):
+            deviation = (rows[i, STD] * scale) ** 2 + (rows[i, MEAN] * scale - mean) ** 2
+            spread += _finite_count(rows[i]) * deviation
+        out[MEAN], out[STD], out[NORM] = mean / scale, math.sqrt(spread / finite) / scale, math.sqrt(squares) / scale
+    return table
+
+
+@kernel("int64(int64[:, ::1], int64[::1])")
+def plan_pieces(spans: Integers, bounds: Integers) -> int:
+    """Fills `bounds` with the number of each span's first piece, and returns the bytes to read."""
+    size = bounds[0] = 0
+    for i in range(len(spans)):
+        count, code = spans[i, 1], spans[i, 2]
+        bounds[i + 1] = bounds[i] + (count + _PIECE - 1) // _PIECE
+        size += count * ITEM_BYTES[code] if count else 0
+    return size
+
+
+@kernel("int64(int64[:, ::1], int64[::1], float64[:, ::1], int64[::1])")
+def describe_job(spans: Integers, bounds: Integers, rows: Table, job: Integers) -> int:
+    """Fills `job` with a cursor and the places of the other three arrays, and returns its address."""
+    job[0], job[1], job[2] = 0, len(spans), len(rows)
+    job[3], job[4], job[5] = spans.ctypes.data, bounds.ctypes.data, rows.ctypes.data
+    return job.ctypes.data
+
+
+@c_function("void(int64)")
+def scan_pieces(job_address: int) -> None:
+    """Takes pieces from the job's cursor until none is left. Any number of threads may call it at once."""
+    job = carray(pointer(job_address), JOB_FIELDS, np.int64)
+    spans = carray(pointer(job[3]), (job[1], 3), np.int64)
+    bounds = carray(pointer(job[4]), job[1] + 1, np.int64)
+    rows = carray(pointer(job[5]), (job[2], COLUMNS), np.float64)
+    i = 0
+    while True:
+        piece = claim(job)
+        if piece >= len(rows):
+            return
+        while bounds[i + 1] <= piece:
+            i += 1
+        address, count, code = spans[i, 0], spans[i, 1], spans[i, 2]
+        start = (piece - bounds[i]) * _PIECE
+        _scan_piece(address + start * ITEM_BYTES[code], min(count - start, _PIECE), code, rows[piece])
+
+
+@kernel("int64(int64[:, ::1], int64[::1])")
+def plan_packing(spans: Integers, offsets: Integers) -> int:
+    """Fills `offsets` with each span's place in a packed buffer, on 8-byte boundaries, and returns the buffer's size."""
+    size = 0
+    for i in range(len(spans)):
+        offsets[i] = size
+        size += (spans[i, 1] * ITEM_BYTES[spans[i, 2]] + 7) // 8 * 8 if spans[i, 1] else 0
+    return size
+
+
+@kernel("void(int64[:, ::1], int64[::1], int64[::1])")
+def pack_spans(spans: Integers, offsets: Integers, words: Integers) -> None:
+    for i in range(len(spans)):
+        if spans[i, 1]:
+            size = spans[i, 1] * ITEM_BYTES[spans[i, 2]]
+            words[(offsets[i] + size - 1) // 8] = 0  # padding must not carry stale memory out of the process
+            copy_bytes(words.ctypes.data + offsets[i], spans[i, 0], size)

@@ -1,0 +1,93 @@
+"""Finds where arrays lie in memory, so that one compiled call can read them all."""
+
+import ctypes
+import functools
+import struct
+import sys
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from gradvitals_kernels.arrays import flatten_array, flatten_tensor, is_torch_tensor
+from gradvitals_kernels.formats import FORMATS, Integers
+
+ADDRESS, LENGTH, CODE = range(3)
+ABSENT, UNREADABLE = -1, -2  # in place of a format's code
+
+_NAMES = [form.name for form in FORMATS]
+_codes: dict[object, int] = {}  # of the NumPy and torch dtypes met so far
+# NumPy's C ABI puts the data pointer right after the object header. `.ctypes.data` takes six times as long.
+_DATA_POINTER_OFFSET = object.__basicsize__
+_pointer_at = ctypes.c_int64.from_address
+
+
+class UnsupportedArrayError(TypeError):
+    """Something that is not a floating-point array in host memory."""
+
+
+@dataclass(slots=True)
+class Spans:
+    """One dense run of memory for each array. Valid while the arrays are left alone."""
+
+    rows: Integers  # ADDRESS, LENGTH (in elements) and CODE
+    owners: Sequence[object]  # of each run of memory, to keep it alive
+    implicit_zeros: dict[int, int] = field(default_factory=dict)  # of sparse arrays, by position
+    errors: dict[int, str] = field(default_factory=dict)  # why an array is UNREADABLE, by position
+
+
+def locate(arrays: Iterable[Any]) -> Spans:
+    """Copies only arrays that are not dense. None is ABSENT, and nothing raises for a bad array."""
+    owners = list(arrays)
+    spans = Spans(np.empty((len(owners), 3), np.int64), owners)
+    cells: list[int] = []
+    torch = sys.modules.get("torch")
+    tensor_type, strided, channels_last = (torch.Tensor, torch.strided, torch.channels_last) if torch else [None] * 3
+    for position, array in enumerate(owners):
+        kind = type(array)
+        if (
+            kind is tensor_type
+            and (code := _codes.get(array.dtype)) is not None
+            and array.is_cpu
+            and array.layout is strided
+            and (array.is_contiguous() or array.is_contiguous(memory_format=channels_last))
+            and not array.is_neg()
+            and (address := array.data_ptr())
+        ):
+            cells += address, array.numel(), code
+        elif kind is np.ndarray and (code := _codes.get(array.dtype)) is not None and array.flags.forc:
+            cells += _pointer_at(id(array) + _DATA_POINTER_OFFSET).value, array.size, code
+        elif array is None:
+            cells += 0, 0, ABSENT
+        else:
+            try:
+                owners[position], span, zeros = _locate_unusual(array)
+            except Exception as error:  # a foreign array can raise anything
+                spans.errors[position], span, zeros = str(error) or type(error).__name__, (0, 0, UNREADABLE), 0
+            cells += span
+            if zeros:
+                spans.implicit_zeros[position] = zeros
+    _packer(len(cells)).pack_into(spans.rows.data, 0, *cells)  # a third of the time that np.array takes
+    return spans
+
+
+@functools.lru_cache(maxsize=16)
+def _packer(cells: int) -> struct.Struct:
+    return struct.Struct(f"{cells}q")
+
+
+def _locate_unusual(array: Any) -> tuple[Any, tuple[int, int, int], int]:
+    """The owner of the memory, the span, and the count of implicit zeros."""
+    if is_torch_tensor(array):
+        values, zeros = flatten_tensor(array)
+        address, length = values.data_ptr(), values.numel()
+    else:
+        values, zeros = flatten_array(array), 0
+        address, length = values.ctypes.data, values.size
+    if values.dtype not in _codes:
+        name = str(values.dtype).removeprefix("torch.")
+        if name not in _NAMES:
+            raise TypeError(f"its dtype is {name}, not one of {', '.join(_NAMES)}")
+        _codes[values.dtype] = _NAMES.index(name)
+    return values, (address, length, _codes[values.dtype]), zeros

@@ -1,0 +1,129 @@
+"""`summarize`, and the mergeable summaries that it returns."""
+
+import functools
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gradvitals_kernels.arrays import is_torch_tensor
+from gradvitals_kernels.formats import ABS_MAX, COLUMNS, COUNT, INFS, MEAN, NANS, NORM, STD, ZEROS, Integers, Table
+from gradvitals_kernels.pool import TORCH_GRAIN, run_on_own_pool, run_on_torch_team
+from gradvitals_kernels.spans import ABSENT, CODE, LENGTH, Spans, UnsupportedArrayError, locate
+
+_BYTES_PER_THREAD = 2**20  # less is read before a helper has woken
+
+
+@functools.cache
+def load_kernels() -> ModuleType:
+    """Compiles the kernels or loads them from the cache. Call it early to keep that wait out of the first scan."""
+    from gradvitals_kernels import scan
+
+    return scan
+
+
+class TensorSummary(NamedTuple):
+    """`mean`, `std` (population) and `abs_max` cover the finite values, and are NaN if there are only others."""
+
+    size: int
+    norm: float  # NaN if any value is NaN, else infinite if any value is
+    mean: float
+    std: float
+    abs_max: float
+    zero_count: int
+    nan_count: int
+    inf_count: int
+
+    @classmethod
+    def from_row(cls, row: Sequence[float]) -> "TensorSummary":
+        size, nans, infs = int(row[COUNT]), int(row[NANS]), int(row[INFS])
+        norm = math.nan if nans else math.inf if infs else row[NORM]
+        moments = (math.nan,) * 3 if 0 < size == nans + infs else (row[MEAN], row[STD], row[ABS_MAX])
+        return cls(size, norm, *moments, int(row[ZEROS]), nans, infs)
+
+    @property
+    def is_finite(self) -> bool:
+        return not (self.nan_count or self.inf_count)
+
+
+class Summaries:
+    """A `TensorSummary` for each array, held as one table with the columns of `formats`."""
+
+    __slots__ = ("table",)
+
+    def __init__(self, table: Table) -> None:
+        self.table = table
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    def __getitem__(self, index: int) -> TensorSummary:
+        return TensorSummary.from_row(self.table[index].tolist())
+
+    def __iter__(self) -> Iterator[TensorSummary]:
+        return map(TensorSummary.from_row, self.table.tolist())
+
+    def __repr__(self) -> str:
+        return f"Summaries({list(self)})"
+
+    def total(self) -> TensorSummary:
+        """The summary of all the arrays as one; its norm is the global norm."""
+        return Summaries(load_kernels().merge_groups(self.table, np.array([0, len(self)], np.int64)))[0]
+
+    def merge_by(self, groups: Integers, count: int) -> "Summaries":
+        """`count` summaries, of which number i merges the rows whose entry in `groups` is i."""
+        order = np.argsort(groups, kind="stable")
+        bounds = np.searchsorted(groups[order], np.arange(count + 1))
+        return Summaries(load_kernels().merge_groups(self.table[order], bounds))
+
+    def divided_by(self, scale: float) -> "Summaries":
+        """The summaries of the arrays divided by a positive number, such as a loss scale."""
+        table = self.table.copy()
+        table[:, [MEAN, STD, NORM, ABS_MAX]] /= scale
+        return Summaries(table)
+
+
+def summarize(arrays: Iterable[Any]) -> Summaries:
+    """Reads each array once, in place, for its norm, mean, std, abs max, and counts of zeros, NaN and Inf.
+
+    Takes NumPy arrays, torch tensors and anything with DLPack, in host memory.
+    """
+    if hasattr(arrays, "shape") or hasattr(arrays, "keys"):
+        raise UnsupportedArrayError(f"summarize takes a list of arrays, not one {type(arrays).__name__}")
+    spans = locate(arrays)
+    if len(spans.rows) and spans.rows[:, CODE].min() <= ABSENT:
+        position = int(np.argmax(spans.rows[:, CODE] <= ABSENT))
+        raise UnsupportedArrayError(f"cannot read array {position}: {spans.errors.get(position, 'it is None')}")
+    return summarize_spans(spans)
+
+
+def summarize_spans(spans: Spans) -> Summaries:
+    """An absent or unreadable array gets the row of an empty one."""
+    scan = load_kernels()
+    bounds, job = np.empty(len(spans.rows) + 1, np.int64), np.empty(scan.JOB_FIELDS, np.int64)
+    threads = scan.plan_pieces(spans.rows, bounds) // _BYTES_PER_THREAD
+    pieces = np.empty((bounds[-1], COLUMNS))
+    job_address = scan.describe_job(spans.rows, bounds, pieces, job)
+
+    # The default keeps the memory alive, even if an interrupt takes the caller away from a busy helper.
+    def work(_memory: object = (spans, bounds, pieces, job)) -> None:
+        scan.scan_pieces.ctypes(job_address)
+
+    if threads < 2:
+        work()
+    elif not (_suits_torch_team(spans) and run_on_torch_team(scan.scan_pieces.address, job_address)):
+        run_on_own_pool(work, threads)
+    table = scan.merge_groups(pieces, bounds)
+    for position, count in spans.implicit_zeros.items():
+        parts = np.zeros((2, COLUMNS))
+        parts[0], parts[1, [COUNT, ZEROS]] = table[position], count
+        table[position] = scan.merge_groups(parts, np.array([0, 2], np.int64))[0]
+    return Summaries(table)
+
+
+def _suits_torch_team(spans: Spans) -> bool:
+    """Only where torch would use its team too: a team that we started would hang the program's forked children."""
+    largest = spans.rows[:, LENGTH].argmax()
+    return bool(spans.rows[largest, LENGTH] > TORCH_GRAIN) and is_torch_tensor(spans.owners[largest])
