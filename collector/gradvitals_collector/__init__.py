@@ -1,0 +1,1 @@
+"""Receives, merges, audits and exports what agents publish; also the `gradvitals` command."""

@@ -30,7 +30,7 @@ def flatten_array(array: Any) -> npt.NDArray[Any]:
     if not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder("="))
     if not array.flags.forc:
-        array = np.flip(array, [axis for axis, stride in enumerate(array.strides) if stride < 0])
+        array = np.flip(array, tuple(axis for axis, stride in enumerate(array.strides) if stride < 0))
     values: npt.NDArray[Any] = array.ravel(order="K")
     return values.view(values.real.dtype) if values.dtype.kind == "c" else values
 

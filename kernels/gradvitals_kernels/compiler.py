@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Callable
 from importlib.resources import files
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import numba
 
@@ -17,7 +17,7 @@ _DIGEST = hashlib.sha256(_SOURCES).hexdigest()[:12]
 
 def kernel(signature: str) -> Callable[[F], F]:
     """Compiles at once, so that no later call waits. Never `parallel=True`: it changes torch's thread count."""
-    return lambda function: cast(F, _compile(function, numba.njit, signature, nogil=True))
+    return lambda function: _compile(function, numba.njit, signature, nogil=True)
 
 
 def c_function(signature: str) -> Callable[[Callable[..., Any]], Any]:

@@ -142,7 +142,7 @@ def scan_pieces(job_address: int) -> None:
 
 @kernel("int64(int64[:, ::1], int64[::1])")
 def plan_packing(spans: Integers, offsets: Integers) -> int:
-    """Fills `offsets` with each span's place in a packed buffer, on 8-byte boundaries, and returns the buffer's size."""
+    """Fills `offsets` with each span's place in a packed buffer, on 8-byte boundaries, and returns its size."""
     size = 0
     for i in range(len(spans)):
         offsets[i] = size

@@ -125,5 +125,5 @@ def summarize_spans(spans: Spans) -> Summaries:
 
 def _suits_torch_team(spans: Spans) -> bool:
     """Only where torch would use its team too: a team that we started would hang the program's forked children."""
-    largest = spans.rows[:, LENGTH].argmax()
+    largest = int(spans.rows[:, LENGTH].argmax())
     return bool(spans.rows[largest, LENGTH] > TORCH_GRAIN) and is_torch_tensor(spans.owners[largest])

@@ -1,9 +1,9 @@
 """Times `summarize` against reading the bytes, `torch._foreach_norm`, and the same statistics in torch ops."""
 
 import torch
-from harness import DTYPES, MODELS, Shapes, against, gradients, medians, print_header, print_row, timed, transformer
 
 from gradvitals_kernels import summarize
+from harness import DTYPES, MODELS, Shapes, against, gradients, medians, print_header, print_row, timed, transformer
 
 
 def torch_statistics(tensors: list[torch.Tensor]) -> None:

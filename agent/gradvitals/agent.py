@@ -1,0 +1,80 @@
+"""`Agent`: publishes gradients from any framework."""
+
+import operator
+import threading
+import weakref
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from gradvitals.client import Client
+from gradvitals.layouts import LayoutBook
+from gradvitals.log import guarded
+from gradvitals.settings import DEFAULT_OUTBOX_BYTES, Payload, Settings
+from gradvitals.stream import Stream
+from gradvitals_kernels.spans import locate
+from gradvitals_protocol.limits import MAX_PARAMETERS, MAX_STEP
+from gradvitals_protocol.messages import Facts
+
+
+class Agent(Client):
+    """Raises for a wrong argument here. After that, nothing raises into the loop or waits for the collector."""
+
+    def __init__(
+        self,
+        run: str | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        *,
+        endpoint: str | None = None,
+        payload: Payload = "auto",
+        sharded: str | Iterable[str] | None = None,
+        outbox_bytes: int = DEFAULT_OUTBOX_BYTES,
+    ) -> None:
+        settings = Settings.resolve(run, rank, world_size, endpoint, payload, sharded, outbox_bytes)
+        self._stream, self._book, self._lock = Stream(settings), LayoutBook(settings), threading.RLock()
+        super().__init__([self._stream])
+        weakref.finalize(self, self._stream.close_in_background).atexit = False
+
+    @guarded
+    def publish(
+        self,
+        step: int,
+        gradients: Mapping[str, Any],
+        *,
+        loss: Any = None,
+        batch: object = None,
+        skipped: bool = False,
+        loss_scale: Any = None,
+    ) -> None:
+        """Reads the gradients now, so the loop may change them as soon as this returns. None is a missing gradient.
+
+        With `loss_scale`, the gradients are still multiplied by it and the loss is not. `skipped` says that the loop
+        did not apply this update.
+        """
+        stream = self._stream
+        if not stream.is_live:
+            return
+        if problem := _problem_with(step, gradients):
+            stream.lose_step(problem.split()[0], problem)
+            return
+        with stream.losing_step_on_error():
+            facts = Facts(operator.index(step), skipped=bool(skipped))
+            stream.describe(facts, loss, loss_scale, batch)
+            with self._lock:
+                arrays, left_out = self._book.arrange(gradients)
+                layout = self._book.layout
+            stream.submit(layout, facts, stream.read(locate(arrays), layout.names, left_out))
+
+
+def _problem_with(step: Any, gradients: object) -> str | None:
+    try:
+        number = operator.index(step)
+    except TypeError:
+        number = -1
+    if not 0 <= number <= MAX_STEP:
+        return f"step must be a whole number from 0 to 2**53, got {step!r}"
+    if not isinstance(gradients, Mapping):
+        return f"gradients must map names to arrays, got a {type(gradients).__name__}"
+    if len(gradients) > MAX_PARAMETERS:
+        return f"{len(gradients):,} gradients are over the limit of {MAX_PARAMETERS:,}"
+    return None

@@ -1,0 +1,67 @@
+"""What `Agent` and `Monitor` have in common: the collector's verdict, and closing."""
+
+from dataclasses import dataclass
+from types import TracebackType
+from typing import Self
+
+from gradvitals.stream import Stream
+from gradvitals_protocol.audit import RuntimeAudit
+from gradvitals_protocol.incidents import Incident, Kind, Severity
+
+
+@dataclass(frozen=True, kw_only=True)
+class NoVerdict(RuntimeAudit):
+    """The collector did not answer. Raising could end the job, and an empty audit would pass for a clean one."""
+
+    def is_clean(self) -> bool:
+        return False
+
+    def has_unknown_evidence(self) -> bool:
+        return True
+
+
+class Client:
+    """With no `timeout_s`, a call waits while the collector shows life: 3 s of silence or 30 s in all ends it."""
+
+    def __init__(self, streams: list[Stream]) -> None:
+        self._streams = streams
+
+    @property
+    def run(self) -> str:
+        return self._streams[0].settings.run
+
+    @property
+    def url(self) -> str | None:
+        """The collector's HTTP address, once it has answered."""
+        return self._streams[0].link.url
+
+    def audit(self, timeout_s: float | None = None) -> RuntimeAudit:
+        """The audit after every step so far. If the collector does not answer, it is unknown and not clean."""
+        verdicts = [stream.verdict(timeout_s) for stream in self._streams]
+        audits = [verdict.audit for verdict in verdicts if verdict]
+        return RuntimeAudit.combine(audits) if len(audits) == len(verdicts) else NoVerdict()
+
+    def incidents(self, timeout_s: float | None = None) -> list[Incident]:
+        """The incidents after every step so far. If the collector does not answer, a `monitoring_gap` says so."""
+        incidents = []
+        for stream in self._streams:
+            verdict = stream.verdict(timeout_s)
+            incidents += verdict.incidents if verdict else [*stream.link.alerts.copy(), _no_answer(stream)]
+        return incidents
+
+    def close(self, timeout_s: float | None = None) -> None:
+        """Delivers what is left, and stops. `audit` and `incidents` then give the final verdict."""
+        for stream in self._streams:
+            stream.close(timeout_s)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+        self.close()
+
+
+def _no_answer(stream: Stream) -> Incident:
+    message = f"{stream.settings.run} step {stream.last_step}: the collector did not answer, so there is no verdict."
+    step = stream.last_step
+    return Incident(kind=Kind.MONITORING_GAP, severity=Severity.WARNING, step=step, last_step=step, message=message)

@@ -1,0 +1,62 @@
+"""The training log, and the guard that keeps our errors out of the training loop."""
+
+import functools
+import logging
+import sys
+from collections import deque
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+from gradvitals_protocol.text import printable
+
+P = ParamSpec("P")
+R = TypeVar("R")
+_MOST_TOPICS = 100
+
+logger = logging.getLogger("gradvitals")
+caught: deque[Exception] = deque(maxlen=16)  # what the guard has swallowed; the tests fail on any
+
+
+class _FallbackHandler(logging.Handler):
+    """Python's own last resort hides INFO, and so would hide the collector's address from most scripts."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if len(logger.handlers) == 1 and not logging.root.handlers:
+            try:
+                print(f"gradvitals: {self.format(record)}", file=sys.stderr, flush=True)
+            except (OSError, ValueError):
+                self.handleError(record)
+
+
+logger.addHandler(_FallbackHandler())
+if logger.level == logging.NOTSET:
+    logger.setLevel(logging.INFO)
+
+
+class Once:
+    """Logs one warning for each topic."""
+
+    def __init__(self) -> None:
+        self._topics: set[object] = set()
+
+    def warn(self, topic: object, text: str, *, traceback: bool = False) -> None:
+        if topic not in self._topics and len(self._topics) < _MOST_TOPICS:
+            self._topics.add(topic)
+            logger.warning("%s", printable(text), exc_info=traceback)
+
+
+_internal_errors = Once()
+
+
+def guarded(function: Callable[P, R]) -> Callable[P, R | None]:
+    @functools.wraps(function)
+    def guard(*args: P.args, **kwargs: P.kwargs) -> R | None:
+        try:
+            return function(*args, **kwargs)
+        except Exception as error:
+            name = function.__qualname__
+            _internal_errors.warn((name, type(error)), f"internal error in {name}; training goes on", traceback=True)
+            caught.append(error.with_traceback(None))  # its frames would keep gradients alive
+            return None
+
+    return guard

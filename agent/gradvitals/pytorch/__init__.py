@@ -1,0 +1,1 @@
+"""`attach`, and the capture of a PyTorch loop's gradients behind it."""

@@ -1,0 +1,92 @@
+"""The arguments that `attach` and `Agent` share, checked at once."""
+
+import fnmatch
+import numbers
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal, Self, get_args
+
+from gradvitals import launch
+from gradvitals_protocol.addresses import parse_endpoint
+from gradvitals_protocol.limits import MAX_RANKS
+from gradvitals_protocol.text import check_run_name
+
+Payload = Literal["auto", "raw", "summary"]
+DEFAULT_OUTBOX_BYTES = 64 * 2**20
+_SMALLEST_OUTBOX_BYTES = 2**16
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    run: str
+    rank: int
+    world_size: int
+    endpoint: str | None  # None for the embedded collector
+    payload: Payload
+    sharded: tuple[str, ...]
+    outbox_bytes: int
+
+    @classmethod
+    def resolve(
+        cls,
+        run: str | None,
+        rank: int | None,
+        world_size: int | None,
+        endpoint: str | None,
+        payload: Payload,
+        sharded: str | Iterable[str] | None,
+        outbox_bytes: int,
+    ) -> Self:
+        """Fills in the defaults from the environment, and raises for a wrong value."""
+        if rank is None or world_size is None:
+            launched_rank, launched_size = launch.rank_and_world_size()
+            world_size = launched_size if world_size is None else world_size
+            rank = rank if rank is not None else 0 if world_size == 1 else launched_rank
+        world_size = whole_number("world_size", world_size, 1, MAX_RANKS)
+        rank = whole_number("rank", rank, 0, world_size - 1)
+        if run is None:
+            run = os.environ.get("GRADVITALS_RUN") or launch.default_run_name(rank, world_size)
+        if endpoint is None:
+            endpoint = os.environ.get("GRADVITALS_ENDPOINT") or None
+        if payload not in get_args(Payload):
+            raise ValueError(f"payload must be 'auto', 'raw' or 'summary', got {payload!r}")
+        return cls(
+            run=check_run_name(run),
+            rank=rank,
+            world_size=world_size,
+            endpoint=None if endpoint is None else _connectable(parse_endpoint(endpoint)),
+            payload=payload,
+            sharded=_globs("sharded", sharded),
+            outbox_bytes=whole_number("outbox_bytes", outbox_bytes, _SMALLEST_OUTBOX_BYTES, 2**40),
+        )
+
+    def is_sharded(self, name: str) -> bool:
+        return any(fnmatch.fnmatchcase(name, glob) for glob in self.sharded)
+
+
+def whole_number(name: str, value: object, lowest: int, highest: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be a whole number, got {value!r}")
+    if not lowest <= int(value) <= highest:
+        raise ValueError(f"{name} must be from {lowest} to {highest}, got {value!r}")
+    return int(value)
+
+
+def _connectable(endpoint: str) -> str:
+    if endpoint.startswith("tcp") and endpoint.endswith(":0"):
+        raise ValueError(f"endpoint needs the collector's real port, got {endpoint!r}")
+    return endpoint
+
+
+def _globs(name: str, value: object) -> tuple[str, ...]:
+    globs = (
+        ()
+        if value is None
+        else tuple(value)
+        if isinstance(value, Iterable) and not isinstance(value, str)
+        else (value,)
+    )
+    if not all(isinstance(glob, str) for glob in globs):
+        raise TypeError(f"{name} must be a glob or a list of globs, got {value!r}")
+    return tuple(map(str, globs))

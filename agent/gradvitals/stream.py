@@ -1,0 +1,152 @@
+"""One run's steps on their way from this process to the collector. `Agent` and `attach` both publish through it."""
+
+import itertools
+import math
+import multiprocessing.util
+import os
+import secrets
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from importlib.metadata import version
+from typing import Any
+
+import numpy as np
+
+from gradvitals.embedded import EmbeddedCollector
+from gradvitals.link import Link
+from gradvitals.log import Once, guarded, logger
+from gradvitals.outbox import Outbox
+from gradvitals.reading import Reading
+from gradvitals.sender import Sender
+from gradvitals.settings import Settings
+from gradvitals_kernels.arrays import as_numpy, is_torch_tensor
+from gradvitals_kernels.packing import pack
+from gradvitals_kernels.spans import CODE, Spans
+from gradvitals_kernels.summary import load_kernels, summarize_spans
+from gradvitals_protocol.messages import EXCLUDED, Facts, Hello, Layout, Query, Verdict
+from gradvitals_protocol.text import clean_name, counted, printable
+
+# Across the run. docs/performance.md has the measurement behind it.
+AUTO_RAW_BYTES = 2**16
+_VERSION = version("gradvitals")
+_WAIT_FOR_PEERS_S, _WAIT_FOR_PEERS_AT_CLOSE_S = 5.0, 1.0
+
+
+class Stream:
+    def __init__(self, settings: Settings, *, collector_of: str | None = None) -> None:
+        """`collector_of` names the run whose embedded collector this one shares."""
+        load_kernels()
+        self.settings, self.once = settings, Once()
+        limits = {"auto": AUTO_RAW_BYTES // settings.world_size, "raw": settings.outbox_bytes, "summary": -1}
+        self._raw_limit_bytes = limits[settings.payload]
+        self.last_step = 0
+        self.before_close: Callable[[], Callable[[], object] | None] = lambda: None  # a weak reference
+        self._pid, self._closed = os.getpid(), False
+        self._asking, self._query_numbers = threading.RLock(), itertools.count(1)
+        self._final: Verdict | None = None
+        self._outbox = Outbox(settings.outbox_bytes)
+        host = printable(socket.gethostname())
+        hello = Hello(
+            settings.run, secrets.token_hex(16), time.time(), settings.rank, settings.world_size, host, _VERSION, 0
+        )
+        self.link = Link(hello, self._outbox, time.monotonic())
+        if settings.endpoint is None:
+            embedded = EmbeddedCollector(collector_of or settings.run)
+            self._sender = Sender(self.link, embedded.endpoint, embedded)
+        else:
+            self._sender = Sender(self.link, settings.endpoint, None)
+        # Unlike `atexit`, this also runs when a process forked by multiprocessing ends.
+        self._sender.on_stop = multiprocessing.util.Finalize(None, self.close, exitpriority=0).cancel
+
+    @property
+    def is_live(self) -> bool:
+        """False once closed, and in a forked child, which has the parent's locks but not its threads."""
+        return not self._closed and os.getpid() == self._pid
+
+    def read(self, spans: Spans, names: Sequence[str], excluded: Sequence[int] = ()) -> Reading:
+        for position, reason in spans.errors.items():
+            self.once.warn(
+                reason, f"cannot read the gradient of {names[position]}: {reason} (repeats are only counted)"
+            )
+        states = spans.rows[:, CODE].astype(np.int8)
+        if excluded:
+            states[excluded] = EXCLUDED
+        limit = min(self._raw_limit_bytes, self._outbox.room_for_raw_bytes - 32 * len(states))
+        return Reading(states.tobytes(), (limit >= 0 and pack(spans, limit)) or summarize_spans(spans))
+
+    def submit(self, layout: Layout, facts: Facts, reading: Reading) -> None:
+        self.last_step = facts.step
+        if self._outbox.put(layout, facts, reading):
+            self.once.warn("full", f"the outbox of {self.settings.run} is full; the oldest healthy steps are dropped")
+
+    def lose_step(self, topic: str, reason: str) -> None:
+        self._outbox.lose_one()
+        self.once.warn(topic, f"a step of {self.settings.run} went unchecked: {reason} (repeats are only counted)")
+
+    @contextmanager
+    def losing_step_on_error(self) -> Iterator[None]:
+        """The guard swallows the error; this makes sure that the collector hears of the hole."""
+        try:
+            yield
+        except Exception:
+            self._outbox.lose_one()
+            raise
+
+    def describe(self, facts: Facts, loss: Any, loss_scale: Any, batch: object) -> None:
+        """Adds what the user says of a step. A bad value is logged and left out."""
+        if loss is not None:
+            facts.loss = self.number("loss", loss)
+            facts.forward_finite = None if facts.loss is None else math.isfinite(facts.loss)
+        if loss_scale is not None and (scale := self.number("loss_scale", loss_scale)) is not None:
+            if 0 < scale < math.inf:
+                facts.loss_scale, facts.scaled = scale, True
+            else:
+                self.once.warn("scale", f"loss_scale must be positive and finite, got {scale}")
+        if batch is not None:
+            shown = batch if not hasattr(batch, "shape") else self.number("batch", batch)
+            facts.batch = None if shown is None else clean_name(str(shown).removesuffix(".0"))
+
+    def number(self, name: str, value: Any) -> float | None:
+        """Never waits for an accelerator."""
+        try:
+            if not is_torch_tensor(value):
+                return float(value if isinstance(value, int | float) else as_numpy(value).item())
+            if not value.is_cpu or hasattr(value, "placements"):
+                raise TypeError("it is not in this process's host memory")
+            return float(value.item())
+        except (TypeError, ValueError, RuntimeError, OverflowError) as error:
+            self.once.warn(name, f"cannot record {name} as one number: {error}")
+            return None
+
+    def verdict(self, timeout_s: float | None) -> Verdict | None:
+        """The collector's verdict on every step so far, or None if it does not come in time."""
+        return self._ask(timeout_s, closing=False) if self.is_live else self._final
+
+    @guarded
+    def close(self, timeout_s: float | None = None) -> None:
+        if not self.is_live:
+            return
+        if last_words := self.before_close():
+            last_words()
+        self._closed = True
+        try:
+            self._final = self._ask(timeout_s, closing=True)
+        finally:
+            self._sender.stop()
+        if self._final is None and (undelivered := self._outbox.last_sequence - self._outbox.acked):
+            logger.warning("%s of %s did not reach the collector", counted(undelivered, "step"), self.settings.run)
+
+    def close_in_background(self) -> None:
+        """For a garbage collector's callback, which may run on any thread and under any lock."""
+        if self.is_live:
+            self._sender.close_requested = self.close
+
+    def _ask(self, timeout_s: float | None, *, closing: bool) -> Verdict | None:
+        wait_s = _WAIT_FOR_PEERS_AT_CLOSE_S if closing else _WAIT_FOR_PEERS_S
+        wait_s = wait_s if timeout_s is None else max(0.0, min(wait_s, timeout_s / 2))
+        with self._asking:
+            query = Query(next(self._query_numbers), self._outbox.last_sequence, wait_s, closing)
+            return self._sender.ask(query, timeout_s)

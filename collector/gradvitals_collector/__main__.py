@@ -1,0 +1,3 @@
+from gradvitals_collector.cli import main
+
+main(prog_name="gradvitals")

@@ -1,0 +1,97 @@
+"""The `gradvitals` command. Heavy imports wait inside the commands, so that `--help` is quick."""
+
+import logging
+import signal
+import subprocess
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import click
+
+from gradvitals_protocol.addresses import DEFAULT_ENDPOINT, DEFAULT_HTTP, parse_endpoint, parse_host_port
+from gradvitals_protocol.incidents import Kind
+
+_log = logging.getLogger(__package__)
+
+
+def _parsed_by(parse: Callable[[str], Any]) -> Callable[[click.Context, click.Parameter, str | None], Any]:
+    def callback(context: click.Context, parameter: click.Parameter, text: str | None) -> Any:
+        try:
+            return None if text is None else parse(text)
+        except ValueError as error:
+            raise click.BadParameter(str(error)) from None
+
+    return callback
+
+
+@click.group(context_settings={"show_default": True, "help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="gradvitals")
+def main() -> None:
+    """Checks every gradient of every training step, and says what broke and where."""
+
+
+@main.command()
+@click.option(
+    "--listen",
+    default=DEFAULT_ENDPOINT,
+    metavar="ENDPOINT",
+    callback=_parsed_by(parse_endpoint),
+    help="Where agents connect. Port 0 picks a free one.",
+)
+@click.option(
+    "--http",
+    default=DEFAULT_HTTP,
+    metavar="HOST:PORT",
+    callback=_parsed_by(parse_host_port),
+    help="Where /metrics, /healthz and /api/runs are served.",
+)
+@click.option(
+    "--state",
+    metavar="DIR",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="A folder for this collector alone; address.json in it says where it listens.",
+)
+def collect(listen: str, http: tuple[str, int], state: Path | None) -> None:
+    """Receive gradients from agents, and serve metrics and incidents."""
+    from gradvitals_collector.server import ListenError, Server
+    from gradvitals_collector.state import StateError, claim, publish_address
+
+    logging.basicConfig(format="%(asctime)s %(message)s")
+    _log.setLevel(logging.INFO)
+    stop_signals: list[int] = []
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda received, frame: stop_signals.append(received))
+    with ExitStack() as stack:
+        try:
+            if state:
+                stack.enter_context(claim(state))
+            server = stack.enter_context(Server(listen, *http))
+        except (ListenError, StateError) as error:
+            raise click.ClickException(str(error)) from None
+        if state:
+            publish_address(state, server.endpoint, server.web.url)
+        _log.info("listening on %s; metrics at %s/metrics", server.endpoint, server.web.url)
+        server.serve(lambda: bool(stop_signals))
+
+
+@main.command()
+@click.option(
+    "--fault",
+    type=click.Choice([Kind.NON_FINITE.value, Kind.LOSS_SCALE_COLLAPSE.value, "none"]),
+    default=Kind.NON_FINITE.value,
+    help="The kind of incident to cause.",
+)
+@click.option(
+    "--endpoint",
+    envvar="GRADVITALS_ENDPOINT",
+    show_envvar=True,
+    metavar="ENDPOINT",
+    callback=_parsed_by(parse_endpoint),
+    help="Report to this collector, as a drill for the pager, instead of an embedded one.",
+)
+def demo(fault: str, endpoint: str | None) -> None:
+    """Train a small NumPy network until a fault strikes, and show the alert."""
+    sys.exit(subprocess.call([sys.executable, "-P", "-m", "gradvitals.demo", fault, *filter(None, [endpoint])]))

@@ -1,0 +1,130 @@
+"""The Prometheus metrics, built at scrape time. A figure that is unknown has no sample, never a zero."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from gradvitals_collector.hub import Hub
+from gradvitals_collector.run import Run
+from gradvitals_protocol.incidents import Kind, Severity
+
+Samples = Iterable[tuple[tuple[str, ...], float | None]]
+
+
+@dataclass(frozen=True)
+class Family:
+    """A counter if its name ends in `_total`. Every sample is also labelled `run`."""
+
+    name: str
+    help: str
+    samples: Callable[[Run], Samples]
+    labels: tuple[str, ...] = ()
+
+
+def _single(name: str, help: str, read: Callable[[Run], float | None]) -> Family:
+    return Family(name, help, lambda run: [((), read(run))])
+
+
+def _count(name: str, help: str, key: str) -> Family:
+    return _single(name, help, lambda run: run.counts[key])
+
+
+def _rolling(name: str, help: str, field: str) -> Family:
+    return _single(name, help, lambda run: getattr(run.statistics, field) if run.statistics.norm_history else None)
+
+
+def _fact(name: str, help: str, field: str) -> Family:
+    return _single(name, help, lambda run: getattr(run.last.facts, field) if run.last else None)
+
+
+def _incident_steps(run: Run) -> Samples:
+    for key, entry in run.log.latest.items():
+        incident = entry.incident
+        rank = "" if incident.rank is None else str(incident.rank)
+        yield (*key, incident.where or "", rank, incident.phase or ""), incident.step
+
+
+FAMILIES = (
+    _fact("step", "Number of the last step merged.", "step"),
+    _fact("loss", "Loss at the last step, averaged over ranks.", "loss"),
+    _fact("loss_scale", "Loss scale at the last step.", "loss_scale"),
+    _single(
+        "gradient_norm",
+        "Global gradient norm at the last step, unscaled and before clipping.",
+        lambda run: run.last.total.norm if run.last and run.last.total else None,
+    ),
+    _rolling("gradient_norm_average", "Moving average of the finite norms, with momentum 0.95.", "avg_norm"),
+    _rolling("gradient_norm_stddev", "Sample standard deviation of the last 100 finite norms.", "std_norm"),
+    _rolling("gradient_norm_threshold", "Twice the median of the last 100 finite norms.", "adaptive_threshold"),
+    _count("steps_total", "Steps merged.", "steps"),
+    _single("clipped_steps_total", "Steps on which clipping shrank the gradient.", lambda r: r.statistics.clip_count),
+    _single("vanishing_steps_total", "Steps with a norm below 1e-7.", lambda run: run.monitor.vanishing_count),
+    _single("exploding_steps_total", "Steps with a norm above 100 or non-finite.", lambda r: r.monitor.exploding_count),
+    _count("skipped_steps_total", "Steps whose update the loss scaler or the loop skipped.", "skipped"),
+    _count("edited_steps_total", "Steps read only after the loop had edited their gradients.", "edited"),
+    _count("unknown_steps_total", "Steps merged whose global norm is unknown.", "unknown"),
+    _count("dropped_steps_total", "Steps of any rank that never arrived.", "dropped"),
+    _count("unobserved_gradients_total", "Gradients that an agent could not read.", "unobserved"),
+    Family(
+        "received_steps_total",
+        "Steps of any rank received, by the form they travelled in.",
+        lambda run: [((payload,), run.counts[payload]) for payload in ("raw", "summary")],
+        ("payload",),
+    ),
+    Family(
+        "audit_findings",
+        "Entries in each RuntimeAudit field; 0 or 1 for first_non_finite_step.",
+        lambda run: [((name,), count) for name, count in run.audit().finding_counts().items()],
+        ("field",),
+    ),
+    _single(
+        "first_non_finite_step",
+        "First step whose update was applied with a non-finite gradient or loss.",
+        lambda run: run.auditor.first_non_finite_step,
+    ),
+    Family(
+        "incidents_total",
+        "Incidents opened.",
+        # Present from 0, or `increase()` would miss the first one.
+        lambda run: [((kind, severity), run.log.counts[kind, severity]) for kind in Kind for severity in Severity],
+        ("kind", "severity"),
+    ),
+    Family(
+        "incident_last_seen_timestamp_seconds",
+        "When the collector last saw evidence of such an incident.",
+        lambda run: [(key, entry.last_seen_s) for key, entry in run.log.latest.items()],
+        ("kind", "severity"),
+    ),
+    Family(
+        "incident_step",
+        "First bad step of the latest such incident.",
+        _incident_steps,
+        ("kind", "severity", "where", "rank", "phase"),
+    ),
+)
+
+
+class Snapshot:
+    """The hub's metrics at one moment, so that rendering them holds no lock."""
+
+    def __init__(self, hub: Hub) -> None:
+        self._metrics = [_build(family, hub.runs.values()) for family in FAMILIES]
+        self._metrics.append(
+            CounterMetricFamily(
+                "gradvitals_rejected_messages_total", "Malformed or refused messages.", hub.rejected_messages
+            )
+        )
+
+    def collect(self) -> Iterator[Metric]:
+        return iter(self._metrics)
+
+
+def _build(family: Family, runs: Iterable[Run]) -> Metric:
+    kind = CounterMetricFamily if family.name.endswith("_total") else GaugeMetricFamily
+    metric = kind(f"gradvitals_{family.name}", family.help, labels=("run", *family.labels))
+    for run in runs:
+        for labels, value in family.samples(run):
+            if value is not None:
+                metric.add_metric((run.name, *map(str, labels)), value)
+    return metric

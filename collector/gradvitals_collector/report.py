@@ -1,0 +1,59 @@
+"""A run as the JSON that the HTTP API returns."""
+
+import dataclasses
+import json
+import math
+from typing import Any
+
+from gradvitals_collector.merge import MergedStep
+from gradvitals_collector.run import Run
+from gradvitals_protocol.messages import UNOBSERVED
+
+_FIGURES = ("norm", "mean", "std", "abs_max")
+
+
+def brief(run: Run, now_s: float) -> dict[str, Any]:
+    return {"run": run.name, "state": run.state(now_s), "step": run.last.facts.step if run.last else None}
+
+
+def report(run: Run, now_s: float) -> dict[str, Any]:
+    return brief(run, now_s) | {
+        "statistics": run.statistics.to_dict(),
+        "summary": dataclasses.asdict(run.monitor.summary()),
+        "audit": run.audit().to_dict(),
+        "parameters": _parameters(run.last) if run.last else {},
+        "incidents": [dataclasses.asdict(incident) for incident in run.log.incidents],
+        "last_step": _last_step(run.last) if run.last else None,
+    }
+
+
+def _parameters(step: MergedStep) -> dict[str, dict[str, float | None]]:
+    return {
+        name: {figure: None if unknown else getattr(summary, figure) for figure in _FIGURES}
+        for name, state, summary, unknown in zip(step.names, step.states, step.summaries, step.unknown, strict=True)
+        if state >= 0
+    }
+
+
+def _last_step(step: MergedStep) -> dict[str, Any]:
+    facts = {
+        name: getattr(step.facts, name) for name in ("loss", "loss_scale", "batch", "skipped", "clipped", "edited")
+    }
+    return facts | {
+        "norm": step.total.norm if step.total else None,
+        "absent_ranks": step.absent_ranks,
+        "unobserved": [name for name, state in zip(step.names, step.states, strict=True) if state == UNOBSERVED],
+    }
+
+
+def to_json(value: Any) -> str:
+    """Strict JSON: non-finite numbers become the strings "NaN", "Infinity" and "-Infinity"."""
+    return json.dumps(_spelled_out(value), allow_nan=False)
+
+
+def _spelled_out(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _spelled_out(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_spelled_out(item) for item in value]
+    return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value

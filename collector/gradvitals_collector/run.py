@@ -1,0 +1,131 @@
+"""Everything that the collector knows about one run. Time is an argument."""
+
+import math
+from collections import Counter, deque
+from collections.abc import Mapping
+
+from gradvitals_collector.auditor import Auditor
+from gradvitals_collector.detectors import DETECTORS
+from gradvitals_collector.detectors.monitoring_gap import lost_steps
+from gradvitals_collector.detectors.non_finite import NonFinite
+from gradvitals_collector.gather import Gatherer, Rank
+from gradvitals_collector.incident_log import IncidentLog
+from gradvitals_collector.intake import RankStep
+from gradvitals_collector.merge import MergedStep, merge
+from gradvitals_kernels import GradientMonitor, GradientStatistics
+from gradvitals_protocol.audit import RuntimeAudit
+from gradvitals_protocol.incidents import Kind, Severity
+from gradvitals_protocol.limits import MAX_RANKS
+from gradvitals_protocol.messages import UNOBSERVED, Hello
+
+_SHORTEST_STALL_S = 60.0
+
+
+class RefusedError(Exception):
+    """A stream cannot join; the message goes to its training log."""
+
+
+class Run:
+    """The history outlives a restart under the same name. Ranks, detectors and the audit belong to one attempt."""
+
+    def __init__(self, hello: Hello, now_s: float) -> None:
+        self.name = hello.run
+        self.statistics = GradientStatistics()
+        self.monitor = GradientMonitor()
+        self.log = IncidentLog(hello.run)
+        self.counts: Counter[str] = Counter()
+        self.last_heard_s = now_s
+        self._superseded: deque[str] = deque(maxlen=MAX_RANKS)
+        self._begin_attempt(hello, now_s)
+
+    def _begin_attempt(self, hello: Hello, now_s: float) -> None:
+        self.gatherer = Gatherer(hello.world_size)
+        self.auditor = Auditor()
+        self.last: MergedStep | None = None
+        self.last_clean_step: int | None = None
+        self._detectors = [make() for make in DETECTORS]
+        self._last_step_s, self._longest_pause_s = now_s, 0.0
+        self.log.open.clear()
+
+    @property
+    def ranks(self) -> Mapping[int, Rank]:
+        return self.gatherer.ranks
+
+    def is_paging(self, kind: Kind) -> bool:
+        return kind in self.log.open and self.log.open[kind].incident.severity == Severity.CRITICAL
+
+    def state(self, now_s: float) -> str:
+        if all(rank.closed for rank in self.ranks.values()):
+            return "finished"
+        stalled = now_s - self._last_step_s > max(_SHORTEST_STALL_S, 3 * self._longest_pause_s)
+        return "stalled" if stalled else "running"
+
+    def audit(self) -> RuntimeAudit:
+        return self.auditor.audit(self.last, [rank.hello for _, rank in sorted(self.ranks.items())])
+
+    def join(self, hello: Hello, now_s: float) -> Rank:
+        """A new stream for a rank that is taken begins a new attempt."""
+        holder = self.ranks.get(hello.rank)
+        if holder is not None and holder.hello.stream == hello.stream:
+            return holder
+        if hello.stream in self._superseded or (holder and hello.started_at_s < holder.hello.started_at_s):
+            raise RefusedError(f"a later process has taken over the run name {self.name!r}")
+        outgrown = hello.rank >= self.gatherer.world_size and self.state(now_s) != "running"
+        if holder is not None or outgrown:
+            self.advance(now_s, everything=True)
+            self._superseded.extend(rank.hello.stream for rank in self.ranks.values())
+            self._begin_attempt(hello, now_s)
+        self.gatherer.world_size = max(self.gatherer.world_size, hello.world_size)
+        rank = self.gatherer.ranks[hello.rank] = Rank(hello, hello.acked)
+        return rank
+
+    def add(self, rank: Rank, part: RankStep, now_s: float) -> None:
+        """Applies a step once, however often it is sent."""
+        if part.sequence <= rank.acked:
+            return
+        self.account_for(rank, part.sequence - 1, now_s)
+        rank.acked = part.sequence
+        self.counts["raw" if part.raw else "summary"] += 1
+        self.counts["unobserved"] += int((part.states == UNOBSERVED).sum())
+        if not self.gatherer.add(rank, part, now_s):
+            self._check_late(rank, part, now_s)
+        elif self.gatherer.is_full(rank.position):
+            self.advance(now_s)
+
+    def account_for(self, rank: Rank, sequence: int, now_s: float) -> None:
+        """Counts as lost whatever has not come of the rank's steps up to `sequence`."""
+        if (lost := sequence - rank.acked) > 0:
+            rank.acked = sequence
+            self.counts["dropped"] += lost
+            step = rank.position[1] + 1
+            self.log.report(lost_steps(lost, rank.hello.rank, step), step + lost - 1, now_s)
+
+    def advance(self, now_s: float, *, everything: bool = False) -> None:
+        for parts in self.gatherer.release(math.inf if everything else now_s):
+            self._apply(merge(parts, self.gatherer.world_size), now_s)
+
+    def _apply(self, step: MergedStep, now_s: float) -> None:
+        facts = step.facts
+        if self.last is not None:
+            self._longest_pause_s = max(self._longest_pause_s, now_s - self._last_step_s)
+        self.last, self._last_step_s = step, now_s
+        self.counts.update(steps=1, skipped=facts.skipped, edited=facts.edited, unknown=step.total is None)
+        if step.total is not None:
+            self.statistics.update(step.total.norm, clipped=facts.clipped)
+            self.monitor.record(step.total)
+        self.auditor.observe(step)
+        self.log.begin_step()
+        for detector in self._detectors:
+            for finding in detector.check(step, self):
+                self.log.report(finding, facts.step, now_s)
+        if not step.is_non_finite:
+            self.last_clean_step = facts.step
+
+    def _check_late(self, rank: Rank, part: RankStep, now_s: float) -> None:
+        """The step's figures are settled, but a NaN in it must still be heard."""
+        step = merge({rank.hello.rank: part}, self.gatherer.world_size)
+        self.auditor.observe(step)
+        if step.is_non_finite and self.last_clean_step is not None and self.last_clean_step >= part.facts.step:
+            self.last_clean_step = part.facts.step - 1 if part.facts.step else None
+        for finding in NonFinite().check(step, self):
+            self.log.report(finding, part.facts.step, now_s)

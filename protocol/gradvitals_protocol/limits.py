@@ -1,0 +1,8 @@
+"""Limits that both sides enforce, each set above real use."""
+
+MAX_NAME_BYTES = 512  # of a run's or a parameter's name, in UTF-8
+MAX_PARAMETERS = 100_000
+MAX_RANKS = 65_536
+MAX_STEP = 2**53  # Prometheus and JSON hold no larger integer exactly
+MAX_FRAME_BYTES = 96 * 2**20  # holds the largest layout that the other limits allow
+CHUNK_BYTES = 2**20
