@@ -57,13 +57,16 @@ class Agent(Client):
         if problem := _problem_with(step, gradients):
             stream.lose_step(problem.split()[0], problem)
             return
-        with stream.losing_step_on_error():
+        try:
             facts = Facts(operator.index(step), skipped=bool(skipped))
             stream.describe(facts, loss, loss_scale, batch)
             with self._lock:
                 arrays, left_out = self._book.arrange(gradients)
                 layout = self._book.layout
             stream.submit(layout, facts, stream.read(locate(arrays), layout.names, left_out))
+        except Exception as error:
+            stream.lose_step("error", repr(error))
+            raise
 
 
 def _problem_with(step: Any, gradients: object) -> str | None:

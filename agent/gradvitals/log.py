@@ -14,7 +14,7 @@ R = TypeVar("R")
 _MOST_TOPICS = 100
 
 logger = logging.getLogger("gradvitals")
-caught: deque[Exception] = deque(maxlen=16)  # what the guard has swallowed; the tests fail on any
+caught: deque[str] = deque(maxlen=16)  # what the guard has swallowed; the tests fail on any
 
 
 class _FallbackHandler(logging.Handler):
@@ -48,15 +48,19 @@ class Once:
 _internal_errors = Once()
 
 
+def swallow(function: Callable[..., object], error: Exception) -> None:
+    name = function.__qualname__
+    _internal_errors.warn((name, type(error)), f"internal error in {name}; training goes on", traceback=True)
+    caught.append(repr(error))  # the error itself would keep its frames' gradients alive
+
+
 def guarded(function: Callable[P, R]) -> Callable[P, R | None]:
     @functools.wraps(function)
     def guard(*args: P.args, **kwargs: P.kwargs) -> R | None:
         try:
             return function(*args, **kwargs)
         except Exception as error:
-            name = function.__qualname__
-            _internal_errors.warn((name, type(error)), f"internal error in {name}; training goes on", traceback=True)
-            caught.append(error.with_traceback(None))  # its frames would keep gradients alive
+            swallow(function, error)
             return None
 
     return guard

@@ -8,12 +8,11 @@ import secrets
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+import weakref
+from array import array
+from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from typing import Any
-
-import numpy as np
 
 from gradvitals.embedded import EmbeddedCollector
 from gradvitals.link import Link
@@ -30,9 +29,19 @@ from gradvitals_protocol.messages import EXCLUDED, Facts, Hello, Layout, Query, 
 from gradvitals_protocol.text import clean_name, counted, printable
 
 # Across the run. docs/performance.md has the measurement behind it.
-AUTO_RAW_BYTES = 2**16
+AUTO_RAW_BYTES = 2**12
 _VERSION = version("gradvitals")
 _WAIT_FOR_PEERS_S, _WAIT_FOR_PEERS_AT_CLOSE_S = 5.0, 1.0
+_streams: "weakref.WeakSet[Stream]" = weakref.WeakSet()
+
+
+def _disown_streams() -> None:
+    """A forked child has its parent's locks and sockets, but not the threads behind them."""
+    for stream in list(_streams):
+        stream.is_live = False
+
+
+os.register_at_fork(after_in_child=_disown_streams)
 
 
 class Stream:
@@ -44,7 +53,8 @@ class Stream:
         self._raw_limit_bytes = limits[settings.payload]
         self.last_step = 0
         self.before_close: Callable[[], Callable[[], object] | None] = lambda: None  # a weak reference
-        self._pid, self._closed = os.getpid(), False
+        self.is_live = True  # until it is closed
+        _streams.add(self)
         self._asking, self._query_numbers = threading.RLock(), itertools.count(1)
         self._final: Verdict | None = None
         self._outbox = Outbox(settings.outbox_bytes)
@@ -61,21 +71,16 @@ class Stream:
         # Unlike `atexit`, this also runs when a process forked by multiprocessing ends.
         self._sender.on_stop = multiprocessing.util.Finalize(None, self.close, exitpriority=0).cancel
 
-    @property
-    def is_live(self) -> bool:
-        """False once closed, and in a forked child, which has the parent's locks but not its threads."""
-        return not self._closed and os.getpid() == self._pid
-
     def read(self, spans: Spans, names: Sequence[str], excluded: Sequence[int] = ()) -> Reading:
         for position, reason in spans.errors.items():
             self.once.warn(
                 reason, f"cannot read the gradient of {names[position]}: {reason} (repeats are only counted)"
             )
-        states = spans.rows[:, CODE].astype(np.int8)
-        if excluded:
-            states[excluded] = EXCLUDED
+        states = array("b", spans.cells[CODE::3])
+        for position in excluded:
+            states[position] = EXCLUDED
         limit = min(self._raw_limit_bytes, self._outbox.room_for_raw_bytes - 32 * len(states))
-        return Reading(states.tobytes(), (limit >= 0 and pack(spans, limit)) or summarize_spans(spans))
+        return Reading(states.tobytes(), pack(spans, limit) or summarize_spans(spans))
 
     def submit(self, layout: Layout, facts: Facts, reading: Reading) -> None:
         self.last_step = facts.step
@@ -85,15 +90,6 @@ class Stream:
     def lose_step(self, topic: str, reason: str) -> None:
         self._outbox.lose_one()
         self.once.warn(topic, f"a step of {self.settings.run} went unchecked: {reason} (repeats are only counted)")
-
-    @contextmanager
-    def losing_step_on_error(self) -> Iterator[None]:
-        """The guard swallows the error; this makes sure that the collector hears of the hole."""
-        try:
-            yield
-        except Exception:
-            self._outbox.lose_one()
-            raise
 
     def describe(self, facts: Facts, loss: Any, loss_scale: Any, batch: object) -> None:
         """Adds what the user says of a step. A bad value is logged and left out."""
@@ -130,8 +126,8 @@ class Stream:
         if not self.is_live:
             return
         if last_words := self.before_close():
-            last_words()
-        self._closed = True
+            guarded(last_words)()
+        self.is_live = False
         try:
             self._final = self._ask(timeout_s, closing=True)
         finally:

@@ -66,7 +66,10 @@ class Hub:
 
     def tick(self, now_s: float) -> Replies:
         for run in self.runs.values():
-            run.advance(now_s)
+            try:
+                run.advance(now_s)
+            except Exception as error:  # as in `receive`
+                self.reject(error)
             self._announce(run, now_s)
         for peer in list(self._queries):
             self._answer(peer, now_s)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import numpy.typing as npt
 
-from gradvitals_collector.intake import RankStep, States
+from gradvitals_collector.intake import RankStep, States, count_of
 from gradvitals_kernels import Summaries, TensorSummary
 from gradvitals_kernels.formats import ABS_MAX, COUNT, INFS, MEAN, NANS, NORM, Integers, Table
 from gradvitals_protocol.messages import EXCLUDED, MISSING, UNOBSERVED, Facts, Layout
@@ -24,18 +24,14 @@ class MergedStep:
     summaries: Summaries
     parts: dict[int, RankStep]  # by rank
     absent_ranks: int  # whose part is needed and did not come
-    non_finite: Mask
+    is_non_finite: bool  # a gradient, or the loss
     disputed: Mask  # replicas disagree
     unknown: Mask  # disputed, or short of a shard
     total: TensorSummary | None  # None where the global figures are unknown
 
     @property
-    def loss_is_non_finite(self) -> bool:
-        return self.facts.loss is not None and not math.isfinite(self.facts.loss)
-
-    @property
-    def is_non_finite(self) -> bool:
-        return bool(self.non_finite.any()) or self.loss_is_non_finite
+    def non_finite(self) -> Mask:
+        return has_non_finite(self.summaries.table)
 
 
 def has_non_finite(table: Table) -> Mask:
@@ -55,10 +51,11 @@ def merge(parts: dict[int, RankStep], world_size: int) -> MergedStep:
         facts = _merge_facts([part.facts for part in parts.values()])
         states, summaries, disputed, short = _merge_rows(list(parts.values()), groups, sharded)
         unknown = disputed | short | (sharded & bool(absent_ranks))
-    observed = (states >= 0).any() or (MISSING in states and UNOBSERVED not in states)
-    total = summaries.total() if observed and not absent_ranks and not unknown.any() else None
-    non_finite = has_non_finite(summaries.table)
-    return MergedStep(facts, names, states, summaries, parts, absent_ranks, non_finite, disputed, unknown, total)
+    total = summaries.total()
+    is_non_finite = not (total.is_finite and math.isfinite(facts.loss or 0))
+    observed = total.size or (count_of(MISSING, states) and not count_of(UNOBSERVED, states))
+    known = total if observed and not absent_ranks and not np.count_nonzero(unknown) else None
+    return MergedStep(facts, names, states, summaries, parts, absent_ranks, is_non_finite, disputed, unknown, known)
 
 
 @functools.lru_cache(maxsize=64)

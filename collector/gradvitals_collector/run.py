@@ -10,7 +10,7 @@ from gradvitals_collector.detectors.monitoring_gap import lost_steps
 from gradvitals_collector.detectors.non_finite import NonFinite
 from gradvitals_collector.gather import Gatherer, Rank
 from gradvitals_collector.incident_log import IncidentLog
-from gradvitals_collector.intake import RankStep
+from gradvitals_collector.intake import RankStep, count_of
 from gradvitals_collector.merge import MergedStep, merge
 from gradvitals_kernels import GradientMonitor, GradientStatistics
 from gradvitals_protocol.audit import RuntimeAudit
@@ -86,7 +86,7 @@ class Run:
         self.account_for(rank, part.sequence - 1, now_s)
         rank.acked = part.sequence
         self.counts["raw" if part.raw else "summary"] += 1
-        self.counts["unobserved"] += int((part.states == UNOBSERVED).sum())
+        self.counts["unobserved"] += count_of(UNOBSERVED, part.states)
         if not self.gatherer.add(rank, part, now_s):
             self._check_late(rank, part, now_s)
         elif self.gatherer.is_full(rank.position):
@@ -109,7 +109,10 @@ class Run:
         if self.last is not None:
             self._longest_pause_s = max(self._longest_pause_s, now_s - self._last_step_s)
         self.last, self._last_step_s = step, now_s
-        self.counts.update(steps=1, skipped=facts.skipped, edited=facts.edited, unknown=step.total is None)
+        self.counts["steps"] += 1
+        self.counts["skipped"] += facts.skipped
+        self.counts["edited"] += facts.edited
+        self.counts["unknown"] += step.total is None
         if step.total is not None:
             self.statistics.update(step.total.norm, clipped=facts.clipped)
             self.monitor.record(step.total)

@@ -7,6 +7,8 @@ import numpy.typing as npt
 
 Table = npt.NDArray[np.float64]
 Integers = npt.NDArray[np.int64]
+Codes = npt.NDArray[np.int8]
+Bytes = npt.NDArray[np.uint8]
 
 
 class Format(NamedTuple):

@@ -5,6 +5,7 @@ not depend on how many threads shared the pieces.
 """
 
 import math
+from typing import Any
 
 import numpy as np
 from numba import carray
@@ -21,12 +22,16 @@ from gradvitals_kernels.formats import (
     NORM,
     STD,
     ZEROS,
+    Bytes,
+    Codes,
     Integers,
     Table,
 )
 from gradvitals_kernels.simd import careful_sweep, claim, copy_bytes, pointer, quick_sweep
 
 JOB_FIELDS = 6
+_MOST_ELEMENTS = 2**40
+_PACKED = "Array(int64, 1, 'A', True), Array(int8, 1, 'A', True), int64[::1]"  # lengths, codes and starts
 _PIECE = 2**16  # elements; a second look at a piece finds it in the core's own cache
 
 
@@ -102,6 +107,21 @@ def merge_groups(rows: Table, bounds: Integers) -> Table:
     return table
 
 
+@kernel("boolean(float64[:, ::1])")
+def is_plausible(table: Table) -> bool:
+    """Whether real arrays could have given this table."""
+    elements = 0.0
+    for i in range(len(table)):
+        row = table[i]
+        elements += row[COUNT]
+        for column in (COUNT, STD, NORM, ABS_MAX, ZEROS, NANS, INFS):
+            if not row[column] >= 0:
+                return False
+        if math.isnan(row[MEAN]) or row[ZEROS] > _finite_count(row) or elements > 2**53:
+            return False
+    return True
+
+
 @kernel("int64(int64[:, ::1], int64[::1])")
 def plan_pieces(spans: Integers, bounds: Integers) -> int:
     """Fills `bounds` with the number of each span's first piece, and returns the bytes to read."""
@@ -113,24 +133,12 @@ def plan_pieces(spans: Integers, bounds: Integers) -> int:
     return size
 
 
-@kernel("int64(int64[:, ::1], int64[::1], float64[:, ::1], int64[::1])")
-def describe_job(spans: Integers, bounds: Integers, rows: Table, job: Integers) -> int:
-    """Fills `job` with a cursor and the places of the other three arrays, and returns its address."""
-    job[0], job[1], job[2] = 0, len(spans), len(rows)
-    job[3], job[4], job[5] = spans.ctypes.data, bounds.ctypes.data, rows.ctypes.data
-    return job.ctypes.data
-
-
-@c_function("void(int64)")
-def scan_pieces(job_address: int) -> None:
-    """Takes pieces from the job's cursor until none is left. Any number of threads may call it at once."""
-    job = carray(pointer(job_address), JOB_FIELDS, np.int64)
-    spans = carray(pointer(job[3]), (job[1], 3), np.int64)
-    bounds = carray(pointer(job[4]), job[1] + 1, np.int64)
-    rows = carray(pointer(job[5]), (job[2], COLUMNS), np.float64)
+@kernel("void(int64[:, ::1], int64[::1], float64[:, ::1], int64[::1])")
+def _take_pieces(spans: Integers, bounds: Integers, rows: Table, cursor: Integers) -> None:
+    """Scans pieces until the cursor runs out. Any number of threads may share one cursor."""
     i = 0
     while True:
-        piece = claim(job)
+        piece = claim(cursor)
         if piece >= len(rows):
             return
         while bounds[i + 1] <= piece:
@@ -140,20 +148,82 @@ def scan_pieces(job_address: int) -> None:
         _scan_piece(address + start * ITEM_BYTES[code], min(count - start, _PIECE), code, rows[piece])
 
 
-@kernel("int64(int64[:, ::1], int64[::1])")
-def plan_packing(spans: Integers, offsets: Integers) -> int:
-    """Fills `offsets` with each span's place in a packed buffer, on 8-byte boundaries, and returns its size."""
+@kernel("optional(float64[:, ::1])(int64[:, ::1], int64)")
+def scan_alone(spans: Integers, limit_bytes: int) -> Table | None:
+    """The whole scan in one call on this thread, or None if there is more than the limit to read."""
+    bounds, cursor = np.empty(len(spans) + 1, np.int64), np.empty(1, np.int64)
+    if plan_pieces(spans, bounds) > limit_bytes:
+        return None
+    rows, cursor[0] = np.empty((bounds[-1], COLUMNS)), 0
+    _take_pieces(spans, bounds, rows, cursor)
+    return merge_groups(rows, bounds)
+
+
+@kernel("int64(int64[:, ::1], int64[::1], float64[:, ::1], int64[::1])")
+def describe_job(spans: Integers, bounds: Integers, rows: Table, job: Integers) -> int:
+    """Fills `job` with a cursor and the places of the other three arrays, and returns its address."""
+    job[0], job[1], job[2] = 0, len(spans), len(rows)
+    job[3], job[4], job[5] = spans.ctypes.data, bounds.ctypes.data, rows.ctypes.data
+    return job.ctypes.data
+
+
+@c_function("void(int64)")
+def scan_job(job_address: int) -> None:
+    job = carray(pointer(job_address), JOB_FIELDS, np.int64)
+    spans, bounds = carray(pointer(job[3]), (job[1], 3), np.int64), carray(pointer(job[4]), job[1] + 1, np.int64)
+    _take_pieces(spans, bounds, carray(pointer(job[5]), (job[2], COLUMNS), np.float64), job)
+
+
+@kernel("int64(int64, int64)")
+def _packed_bytes(count: int, code: int) -> int:
+    return (count * ITEM_BYTES[code] + 7) // 8 * 8 if count else 0
+
+
+@kernel("optional(uint8[::1])(int64[:, ::1], int64)")
+def pack_spans(spans: Integers, limit_bytes: int) -> Bytes | None:
+    """The spans end to end, each on an 8-byte boundary, or None if that is more than the limit."""
     size = 0
     for i in range(len(spans)):
-        offsets[i] = size
-        size += (spans[i, 1] * ITEM_BYTES[spans[i, 2]] + 7) // 8 * 8 if spans[i, 1] else 0
+        size += _packed_bytes(spans[i, 1], spans[i, 2])
+    if size > limit_bytes:
+        return None
+    packed, offset = np.empty(size, np.uint8), 0
+    for i in range(len(spans)):
+        if spans[i, 1]:
+            used, end = spans[i, 1] * ITEM_BYTES[spans[i, 2]], offset + _packed_bytes(spans[i, 1], spans[i, 2])
+            copy_bytes(packed.ctypes.data + offset, spans[i, 0], used)
+            for padding in range(offset + used, end):
+                packed[padding] = 0  # or stale memory would leave the process
+            offset = end
+    return packed
+
+
+@kernel(f"int64({_PACKED})")
+def plan_unpacking(lengths: Integers, codes: Codes, starts: Integers) -> int:
+    """Fills `starts` with each array's place in a packed buffer, and returns its size, or -1 if the input is absurd."""
+    size = 0
+    for i in range(len(lengths)):
+        if not 0 <= lengths[i] <= (_MOST_ELEMENTS if 0 <= codes[i] < len(ITEM_BYTES) else 0):
+            return -1
+        starts[i] = size
+        size += _packed_bytes(lengths[i], codes[i])
     return size
 
 
-@kernel("void(int64[:, ::1], int64[::1], int64[::1])")
-def pack_spans(spans: Integers, offsets: Integers, words: Integers) -> None:
-    for i in range(len(spans)):
-        if spans[i, 1]:
-            size = spans[i, 1] * ITEM_BYTES[spans[i, 2]]
-            words[(offsets[i] + size - 1) // 8] = 0  # padding must not carry stale memory out of the process
-            copy_bytes(words.ctypes.data + offsets[i], spans[i, 0], size)
+@kernel(f"void({_PACKED}, Array(uint8, 1, 'C', True), int64, float64[:, ::1])")
+def scan_chunk(lengths: Integers, codes: Codes, starts: Integers, chunk: Bytes, offset: int, table: Table) -> None:
+    """Merges into `table` the part of each packed array that lies in the chunk at `offset`."""
+    span, pair, both = np.empty((1, 3), np.int64), np.empty((2, COLUMNS)), np.empty(2, np.int64)
+    both[0], both[1] = 0, 2
+    for i in range(len(lengths)):
+        item = ITEM_BYTES[codes[i]] if lengths[i] else 1
+        first, last = max(starts[i] - offset, 0), min(starts[i] + lengths[i] * item - offset, len(chunk))
+        if first < last:
+            span[0, 0], span[0, 1], span[0, 2] = chunk.ctypes.data + first, (last - first) // item, codes[i]
+            row: Any = scan_alone(span, len(chunk))
+            if table[i, COUNT]:  # the array began in an earlier chunk
+                for column in range(COLUMNS):
+                    pair[0, column], pair[1, column] = table[i, column], row[0, column]
+                row = merge_groups(pair, both)
+            for column in range(COLUMNS):
+                table[i, column] = row[0, column]

@@ -5,7 +5,7 @@ import functools
 import struct
 import sys
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -32,16 +32,18 @@ class Spans:
     """One dense run of memory for each array. Valid while the arrays are left alone."""
 
     rows: Integers  # ADDRESS, LENGTH (in elements) and CODE
+    cells: list[int]  # the same numbers in one list, which is quicker to slice for a few arrays
     owners: Sequence[object]  # of each run of memory, to keep it alive
-    implicit_zeros: dict[int, int] = field(default_factory=dict)  # of sparse arrays, by position
-    errors: dict[int, str] = field(default_factory=dict)  # why an array is UNREADABLE, by position
+    absent: list[int]  # the positions that held None
+    implicit_zeros: dict[int, int]  # of sparse arrays, by position
+    errors: dict[int, str]  # why an array is UNREADABLE, by position
 
 
 def locate(arrays: Iterable[Any]) -> Spans:
     """Copies only arrays that are not dense. None is ABSENT, and nothing raises for a bad array."""
     owners = list(arrays)
-    spans = Spans(np.empty((len(owners), 3), np.int64), owners)
     cells: list[int] = []
+    spans = Spans(np.empty((len(owners), 3), np.int64), cells, owners, [], {}, {})
     torch = sys.modules.get("torch")
     tensor_type, strided, channels_last = (torch.Tensor, torch.strided, torch.channels_last) if torch else [None] * 3
     for position, array in enumerate(owners):
@@ -60,6 +62,7 @@ def locate(arrays: Iterable[Any]) -> Spans:
             cells += _pointer_at(id(array) + _DATA_POINTER_OFFSET).value, array.size, code
         elif array is None:
             cells += 0, 0, ABSENT
+            spans.absent.append(position)
         else:
             try:
                 owners[position], span, zeros = _locate_unusual(array)
@@ -68,7 +71,7 @@ def locate(arrays: Iterable[Any]) -> Spans:
             cells += span
             if zeros:
                 spans.implicit_zeros[position] = zeros
-    _packer(len(cells)).pack_into(spans.rows.data, 0, *cells)  # a third of the time that np.array takes
+    _packer(len(cells)).pack_into(spans.rows, 0, *cells)  # type: ignore[arg-type]  # 3x quicker than np.array
     return spans
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from gradvitals_kernels.arrays import is_torch_tensor
 from gradvitals_kernels.formats import ABS_MAX, COLUMNS, COUNT, INFS, MEAN, NANS, NORM, STD, ZEROS, Integers, Table
 from gradvitals_kernels.pool import TORCH_GRAIN, run_on_own_pool, run_on_torch_team
-from gradvitals_kernels.spans import ABSENT, CODE, LENGTH, Spans, UnsupportedArrayError, locate
+from gradvitals_kernels.spans import LENGTH, Spans, UnsupportedArrayError, locate
 
 _BYTES_PER_THREAD = 2**20  # less is read before a helper has woken
 
@@ -56,6 +56,14 @@ class Summaries:
     def __init__(self, table: Table) -> None:
         self.table = table
 
+    @classmethod
+    def from_bytes(cls, data: bytes) -> "Summaries":
+        """The inverse of `table.tobytes()`. Checks its input, which may come from a peer."""
+        table = np.frombuffer(bytearray(data)).reshape(-1, COLUMNS)
+        if not load_kernels().is_plausible(table):
+            raise ValueError("the table holds figures that no array has")
+        return cls(table)
+
     def __len__(self) -> int:
         return len(self.table)
 
@@ -70,7 +78,7 @@ class Summaries:
 
     def total(self) -> TensorSummary:
         """The summary of all the arrays as one; its norm is the global norm."""
-        return Summaries(load_kernels().merge_groups(self.table, np.array([0, len(self)], np.int64)))[0]
+        return TensorSummary.from_row(_merged(self.table).tolist())
 
     def merge_by(self, groups: Integers, count: int) -> "Summaries":
         """`count` summaries, of which number i merges the rows whose entry in `groups` is i."""
@@ -93,8 +101,8 @@ def summarize(arrays: Iterable[Any]) -> Summaries:
     if hasattr(arrays, "shape") or hasattr(arrays, "keys"):
         raise UnsupportedArrayError(f"summarize takes a list of arrays, not one {type(arrays).__name__}")
     spans = locate(arrays)
-    if len(spans.rows) and spans.rows[:, CODE].min() <= ABSENT:
-        position = int(np.argmax(spans.rows[:, CODE] <= ABSENT))
+    if spans.absent or spans.errors:
+        position = min([*spans.absent, *spans.errors])
         raise UnsupportedArrayError(f"cannot read array {position}: {spans.errors.get(position, 'it is None')}")
     return summarize_spans(spans)
 
@@ -102,6 +110,22 @@ def summarize(arrays: Iterable[Any]) -> Summaries:
 def summarize_spans(spans: Spans) -> Summaries:
     """An absent or unreadable array gets the row of an empty one."""
     scan = load_kernels()
+    table = scan.scan_alone(spans.rows, 2 * _BYTES_PER_THREAD)
+    if table is None:
+        table = _scan_on_threads(spans, scan)
+    for position, count in spans.implicit_zeros.items():
+        parts = np.zeros((2, COLUMNS))
+        parts[0], parts[1, [COUNT, ZEROS]] = table[position], count
+        table[position] = _merged(parts)
+    return Summaries(table)
+
+
+def _merged(rows: Table) -> Table:
+    row: Table = load_kernels().merge_groups(rows, np.array([0, len(rows)], np.int64))[0]
+    return row
+
+
+def _scan_on_threads(spans: Spans, scan: ModuleType) -> Any:
     bounds, job = np.empty(len(spans.rows) + 1, np.int64), np.empty(scan.JOB_FIELDS, np.int64)
     threads = scan.plan_pieces(spans.rows, bounds) // _BYTES_PER_THREAD
     pieces = np.empty((bounds[-1], COLUMNS))
@@ -109,18 +133,11 @@ def summarize_spans(spans: Spans) -> Summaries:
 
     # The default keeps the memory alive, even if an interrupt takes the caller away from a busy helper.
     def work(_memory: object = (spans, bounds, pieces, job)) -> None:
-        scan.scan_pieces.ctypes(job_address)
+        scan.scan_job.ctypes(job_address)
 
-    if threads < 2:
-        work()
-    elif not (_suits_torch_team(spans) and run_on_torch_team(scan.scan_pieces.address, job_address)):
+    if not (_suits_torch_team(spans) and run_on_torch_team(scan.scan_job.address, job_address)):
         run_on_own_pool(work, threads)
-    table = scan.merge_groups(pieces, bounds)
-    for position, count in spans.implicit_zeros.items():
-        parts = np.zeros((2, COLUMNS))
-        parts[0], parts[1, [COUNT, ZEROS]] = table[position], count
-        table[position] = scan.merge_groups(parts, np.array([0, 2], np.int64))[0]
-    return Summaries(table)
+    return scan.merge_groups(pieces, bounds)
 
 
 def _suits_torch_team(spans: Spans) -> bool:

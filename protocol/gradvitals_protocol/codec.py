@@ -59,7 +59,7 @@ def _decode_message(item: object) -> Message | ProtocolError:
     match item:
         case [int(tag), fields] if 0 <= tag < len(MESSAGES):
             try:
-                return typing.cast(Message, _reader(MESSAGES[tag])(fields))
+                return typing.cast(Message, _record_reader(MESSAGES[tag])(fields))
             except (TypeError, ValueError) as error:
                 return ProtocolError(f"bad {MESSAGES[tag].__name__}: {error}")
     return ProtocolError("a message with no known tag")
@@ -74,24 +74,42 @@ def _getter(kind: Any) -> Callable[[Any], tuple[Any, ...]]:
 
 
 @functools.cache
-def _reader(annotation: Any) -> Callable[[Any], Any]:
-    """A function that checks a decoded value against the annotation, and builds it."""
-    if dataclasses.is_dataclass(annotation):
-        readers = [(field.name, _reader(typing.cast(Any, field.type))) for field in dataclasses.fields(annotation)]
-        build, as_list = typing.cast(Any, annotation), _reader(list)
-        return lambda values: build(
-            **{name: read(v) for (name, read), v in zip(readers, as_list(values), strict=False)}
-        )
-    if typing.get_origin(annotation) is list:
-        read_item, as_list = _reader(typing.get_args(annotation)[0]), _reader(list)
-        return lambda values: list(map(read_item, as_list(values)))
-    if isinstance(annotation, type) and issubclass(annotation, Enum):
-        return annotation
-    allowed = typing.get_args(annotation) if isinstance(annotation, types.UnionType) else (annotation,)
+def _record_reader(kind: Any) -> Callable[[Any], Any]:
+    fields = dataclasses.fields(kind)
+    checks = [_check(field.type) for field in fields]
+    allowed = [decoded_types for decoded_types, _ in checks]
+    builders = [(position, build) for position, (_, build) in enumerate(checks) if build]
 
-    def read(value: Any) -> Any:
-        if type(value) not in allowed:
-            raise TypeError(f"expected {allowed[0].__name__}, got {type(value).__name__}")
-        return value
+    def read(values: Any) -> Any:
+        if type(values) is not list:
+            raise TypeError(f"a {kind.__name__} is not an array")
+        del values[len(fields) :]  # added by a newer peer
+        if not all(map(operator.contains, allowed, map(type, values))):
+            wrong = next(i for i, value in enumerate(values) if type(value) not in allowed[i])
+            raise TypeError(f"{fields[wrong].name} cannot be of type {type(values[wrong]).__name__}")
+        for position, build in builders:
+            if position < len(values):
+                values[position] = build(values[position])
+        if fields and fields[0].kw_only:
+            return kind(**{field.name: value for field, value in zip(fields, values, strict=False)})
+        return kind(*values)
 
     return read
+
+
+def _check(annotation: Any) -> tuple[tuple[type, ...], Callable[[Any], Any] | None]:
+    """The types that msgpack may give for this annotation, and what builds the value from them, if anything must."""
+    if dataclasses.is_dataclass(annotation):
+        return (list,), _record_reader(typing.cast(Any, annotation))
+    if isinstance(annotation, type) and issubclass(annotation, Enum):
+        return (str,), annotation
+    if typing.get_origin(annotation) is list:
+        allowed, build = _check(typing.get_args(annotation)[0])
+
+        def read_list(values: list[Any]) -> list[Any]:
+            if not set(map(type, values)).issubset(allowed):
+                raise TypeError(f"a list holds something other than {allowed[0].__name__}")
+            return list(map(build, values)) if build else values
+
+        return (list,), read_list
+    return typing.get_args(annotation) if isinstance(annotation, types.UnionType) else (annotation,), None

@@ -9,13 +9,13 @@ import math
 import threading
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from gradvitals.log import guarded
 from gradvitals.pytorch.parameters import Parameters
+from gradvitals.pytorch.patches import enter
 from gradvitals.pytorch.probe import Glance, Probe, is_cleared
 from gradvitals.reading import Reading
 from gradvitals.stream import Stream
@@ -45,7 +45,7 @@ class _Step:
     edited: bool = False
     unscaled: bool = False
     roots_finite: bool | None = None
-    noted: Facts = field(default_factory=lambda: Facts(0))
+    noted: Facts | None = None
 
 
 class Capture:
@@ -57,14 +57,13 @@ class Capture:
         self._optimizer = weakref.ref(optimizer)
         self._thread = threading.get_ident()  # another thread's backward is another model's
         self._step = _Step(Facts(step))
-        self._steps_done = 0
+        self._steps_done = self._next_cross_check = 0
         self._loop_edits = False
         self._fewest_backwards = 0
         self._in_update = self._in_scaler_step = self._in_repeated_closure = self._skip_was_noted = False
 
-    # The loop's events, in the order that a step meets them.
+    # The loop's events, in the order that a step meets them. Each comes through `patches.enter`.
 
-    @guarded
     def before_backward(self) -> None:
         step = self._step
         if step.late is not None and self._is_our_backward():
@@ -72,7 +71,6 @@ class Capture:
             if is_cleared(step.glance) and not step.late.reading.is_finite():
                 self._commit(skipped=True)  # the loop saw the clip's norm, and threw the step away
 
-    @guarded
     def after_backward(self, roots: Any) -> None:
         if not self._is_our_backward():
             return
@@ -88,52 +86,50 @@ class Capture:
         step.edited = step.unscaled = step.facts.clipped = self._skip_was_noted = False
         if step.roots_finite is not False:
             step.roots_finite = _are_finite(roots)
-        cross_check = self._steps_done % _CROSS_CHECK_EVERY == 0 or self._steps_done in (1, 4, 16, 64)
-        if (self._loop_edits or cross_check) and step.backwards >= self._fewest_backwards:
+        if (
+            self._loop_edits or self._steps_done >= self._next_cross_check
+        ) and step.backwards >= self._fewest_backwards:
             step.early = self._shoot()
 
-    @guarded
     def note(self, loss: Any, batch: object, skipped: bool, loss_scale: Any) -> None:
         self._skip_was_noted = False
+        self._step.noted = self._step.noted or Facts(0)
         self.stream.describe(self._step.noted, loss, loss_scale, batch)
         if skipped:
             self._commit(skipped=True)
             self._skip_was_noted = True
 
-    @guarded
-    def before_unscale(self, optimizer: object, scale: torch.Tensor | None) -> None:
-        if optimizer is self._optimizer() and not self._in_scaler_step and scale is not None:
+    def before_unscale(self, optimizer: object, scale: torch.Tensor | None, unscaled: bool) -> None:
+        if self._is_ours(optimizer) and not self._in_scaler_step and scale is not None:
             self._step.facts.loss_scale = self.stream.number("the loss scale", scale)
             self._look_for_edit()
 
-    @guarded
     def after_unscale(self, optimizer: object) -> None:
-        if optimizer is self._optimizer():
+        if self._is_ours(optimizer):
             self._step.unscaled = True
             if self._step.glance is not None and self._step.late is None:
                 self._step.glance = self._probe.glance()
 
-    @guarded
     def before_clip_by_norm(self, parameters: list[Any], max_norm: Any, total_norm: Any) -> None:
         if self._read_for_clip(parameters) and (total := self.stream.number("the clip's norm", total_norm)) is not None:
             self._step.facts.clipped |= total > float(max_norm)
 
-    @guarded
     def before_clip_by_value(self, parameters: list[Any], clip_value: Any) -> None:
         if (shot := self._read_for_clip(parameters)) and not self._step.facts.clipped:
             positions = self._parameters.positions
             clipped = [positions[key] for key in map(id, parameters) if key in positions]
             self._step.facts.clipped = bool(shot.reading.summaries().table[clipped, ABS_MAX].max() > float(clip_value))
 
-    @guarded
-    def before_scaler_step(self, optimizer: object, scale: torch.Tensor | None) -> None:
+    def before_scaler_step(self, optimizer: object, scale: torch.Tensor | None, unscaled: bool) -> None:
         self._in_scaler_step = False
-        if optimizer is self._optimizer():
-            self.before_unscale(optimizer, scale)
+        if self._is_ours(optimizer):
+            if unscaled and not self._step.unscaled:  # by a subclass's own method
+                self._step.unscaled = True
+                self._read().scaled = False
+            self.before_unscale(optimizer, scale, unscaled)
             self._read()
             self._in_scaler_step, self._step.facts.skipped = True, True  # until the optimizer's step says otherwise
 
-    @guarded
     def before_step(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not self.stream.is_live or self._skip_was_noted:
             return None
@@ -148,25 +144,27 @@ class Capture:
         self._read()
         return None
 
-    @guarded
     def after_step(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._skip_was_noted = False
         if self._in_update:  # the hooks fire twice for a subclass that calls `super().step()`
             self._commit(skipped=self._step.facts.skipped)
 
-    @guarded
     def after_scaler_step(self, optimizer: object) -> None:
         if self._in_scaler_step and not self._skip_was_noted:
             self._commit(skipped=True)
         self._in_scaler_step = False
 
-    @guarded
     def finish(self) -> None:
         """A job that stops at its NaN, before the update, still reports it."""
         if self.stream.is_live and self._step.backwards and not self._read().reading.is_finite():
             self._commit(skipped=True)
 
     # Reading and committing.
+
+    def _is_ours(self, optimizer: object) -> bool:
+        """A scaler may be handed a wrapper around the optimizer."""
+        ours = self._optimizer()
+        return ours is not None and getattr(optimizer, "param_groups", None) is ours.param_groups
 
     def _is_our_backward(self) -> bool:
         return not self._in_repeated_closure and threading.get_ident() == self._thread
@@ -184,7 +182,7 @@ class Capture:
             finally:
                 self._in_repeated_closure = False
             if calls == 1:
-                guarded(self._read)()
+                enter(self._read)
             return loss
 
         return watched
@@ -218,16 +216,20 @@ class Capture:
     def _commit(self, *, skipped: bool) -> None:
         step = self._step
         try:
-            with self.stream.losing_step_on_error():
-                facts, noted = step.facts, step.noted
-                facts.skipped, facts.loss, facts.batch = skipped, noted.loss, noted.batch
-                verdicts = {noted.forward_finite, step.roots_finite}
-                facts.forward_finite = False if False in verdicts else True if True in verdicts else None
-                by_hand = facts.loss_scale is None and noted.loss_scale is not None
-                facts.loss_scale = noted.loss_scale if by_hand else facts.loss_scale
-                shot = self._choose(step, self._read(), by_hand)
-                facts.scaled = shot.scaled and facts.loss_scale is not None and 0 < facts.loss_scale < math.inf
-                self.stream.submit(shot.layout, facts, shot.reading)
+            facts, noted = step.facts, step.noted
+            facts.skipped, facts.forward_finite, by_hand = skipped, step.roots_finite, False
+            if noted is not None:
+                facts.loss, facts.batch = noted.loss, noted.batch
+                if facts.forward_finite is not False and noted.forward_finite is not None:
+                    facts.forward_finite = noted.forward_finite
+                if by_hand := facts.loss_scale is None and noted.loss_scale is not None:
+                    facts.loss_scale = noted.loss_scale
+            shot = self._choose(step, step.late or self._read(), by_hand)
+            facts.scaled = shot.scaled and facts.loss_scale is not None and 0 < facts.loss_scale < math.inf
+            self.stream.submit(shot.layout, facts, shot.reading)
+        except Exception as error:
+            self.stream.lose_step("error", repr(error))
+            raise
         finally:
             if step.backwards:
                 self._fewest_backwards = min(self._fewest_backwards or step.backwards, step.backwards)
@@ -246,6 +248,8 @@ class Capture:
         before, after = (shot.reading.summaries().total().norm for shot in (early, late))
         if not math.isfinite(before):
             return early
+        # Steps 0, 1, 4, 16 and 64, then now and then. A step that overflowed compares nothing, so it does not count.
+        self._next_cross_check = self._steps_done + min(3 * self._steps_done or 1, _CROSS_CHECK_EVERY)
         if not math.isfinite(after) or math.isclose(before, after, rel_tol=_SAME_NORM * (not scaled_by_hand)):
             return late
         if scaled_by_hand:

@@ -32,8 +32,8 @@ class Monitor(Client):
             capture = Capture(stream, parameters, optimizer, step)
             self._captures.add(capture)
             self._handles += [
-                optimizer.register_step_pre_hook(patches.uncompiled(capture.before_step)),
-                optimizer.register_step_post_hook(patches.uncompiled(capture.after_step)),
+                optimizer.register_step_pre_hook(patches.step_hook(capture.before_step)),
+                optimizer.register_step_post_hook(patches.step_hook(capture.after_step)),
             ]
             stream.before_close = weakref.WeakMethod(capture.finish)
             weakref.finalize(capture, stream.close_in_background).atexit = False
@@ -48,7 +48,7 @@ class Monitor(Client):
         """
         for capture in self._captures:
             if capture.stream.is_live:
-                capture.note(loss, batch, skipped, loss_scale)
+                patches.enter(capture.note, loss, batch, skipped, loss_scale)
 
     def close(self, timeout_s: float | None = None) -> None:
         """Also leaves the optimizers and torch as they were found."""

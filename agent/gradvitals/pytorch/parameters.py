@@ -6,17 +6,13 @@ import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
 from gradvitals.layouts import make_layout, with_forms
 from gradvitals.pytorch import patches
 from gradvitals.settings import Settings
-from gradvitals_kernels.formats import Integers
 from gradvitals_kernels.spans import CODE, LENGTH, Spans, locate
 from gradvitals_protocol.limits import MAX_PARAMETERS
-
-_PARAMS = operator.itemgetter("params")
 
 
 class Parameters:
@@ -29,7 +25,7 @@ class Parameters:
         self._optimizers = [weakref.ref(optimizer) for optimizer in optimizers]
         self._index, self._settings = index, settings
         self.layout = make_layout([], settings)
-        self._forms: Integers
+        self._forms: tuple[list[int], list[int]]  # each gradient's length and format, when last seen
         self._rescan()
 
     def refresh(self) -> None:
@@ -41,18 +37,20 @@ class Parameters:
     def locate_gradients(self) -> tuple[Spans, list[int]]:
         """The gradients, and the positions of the frozen parameters."""
         spans = locate([p.grad if p.requires_grad else None for p in self.tensors])
-        forms = spans.rows[:, LENGTH:]
-        absent = np.flatnonzero(forms[:, CODE - LENGTH] < 0).tolist()
-        if absent:
-            forms = np.where(forms[:, CODE - LENGTH :] < 0, self._forms, forms)
-        if forms.tobytes() != self._forms.tobytes():  # as after `.half()`, or a lazy module's first forward
-            self._forms = forms.copy()
+        lengths, codes = spans.cells[LENGTH::3], spans.cells[CODE::3]
+        for i in spans.absent:
+            lengths[i], codes[i] = self._forms[0][i], self._forms[1][i]
+        if (lengths, codes) != self._forms:  # as after `.half()`, or a lazy module's first forward
+            self._forms = lengths, codes
             self._describe()
-        return spans, [i for i in absent if not self.tensors[i].requires_grad]
+        return spans, [i for i in spans.absent if not self.tensors[i].requires_grad]
 
     def _members(self) -> list[Any]:
-        groups = (group for one in self._optimizers if (optimizer := one()) for group in optimizer.param_groups)
-        return list(itertools.chain(itertools.chain.from_iterable(self._views), *map(_PARAMS, groups)))
+        members = list(itertools.chain.from_iterable(self._views))
+        for reference in self._optimizers:
+            for group in optimizer.param_groups if (optimizer := reference()) else ():
+                members += group["params"]
+        return members
 
     def _rescan(self) -> None:
         model = self._model()
@@ -73,7 +71,7 @@ class Parameters:
             raise ValueError(f"{len(mine):,} parameters are over the limit of {MAX_PARAMETERS:,}")
         self.tensors = [parameter for _, parameter in mine]
         self.positions = {id(parameter): position for position, parameter in enumerate(self.tensors)}
-        self._forms = np.zeros((len(mine), 2), np.int64)
+        self._forms = [0] * len(mine), [0] * len(mine)
         layout = make_layout([name for name, _ in mine], self._settings)
         if layout.names != self.layout.names:
             layout.whole = _is_replicated(model) and not any(layout.sharded)

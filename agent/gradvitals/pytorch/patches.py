@@ -8,31 +8,53 @@ import functools
 import threading
 import weakref
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
-from torch.amp.grad_scaler import GradScaler
+from torch._C._dynamo.eval_frame import get_eval_frame_callback
+from torch._dynamo.eval_frame import skip_code
+from torch.amp.grad_scaler import GradScaler, OptState
+from torch.compiler import is_dynamo_compiling
 from torch.nn.utils import clip_grad
+
+from gradvitals.log import swallow
 
 if TYPE_CHECKING:
     from gradvitals.pytorch.capture import Capture
 
 Call = Callable[..., Any]
+F = TypeVar("F", bound=Call)
 
 _lock = threading.RLock()
 _captures: tuple["weakref.ref[Capture]", ...] = ()
 _installed: dict[tuple[Any, str], tuple[Call, Call]] = {}  # the original and its wrapper
 
 
-def uncompiled(function: Call, *, recursive: bool = True) -> Call:
-    """Keeps torch.compile from tracing our code, which would recompile on every step."""
-    disabled: Call = torch.compiler.disable(function, recursive=recursive)
-    return disabled
+def uncompiled(function: F, *, recursive: bool = True) -> F:
+    return cast(F, torch.compiler.disable(function, recursive=recursive))
+
+
+def enter(handler: Call, *arguments: Any) -> Any:
+    """The one way from the training loop into a capture: no error gets out, and torch.compile does not get in."""
+    if is_dynamo_compiling() or get_eval_frame_callback() is not None:
+        return _enter_uncompiled(handler, *arguments)  # too slow to take when nothing is being compiled
+    try:
+        return handler(*arguments)
+    except Exception as error:
+        swallow(handler, error)
+        return None
+
+
+def step_hook(handler: Call) -> Call:
+    return functools.partial(enter, handler)
 
 
 def version_of(tensor: torch.Tensor) -> int:
     """Rises with most in-place edits, but not with those made through `.data`."""
-    return 0 if tensor.is_inference() else tensor._version
+    try:
+        return tensor._version
+    except RuntimeError:  # made in inference mode
+        return 0
 
 
 def members_of(module: torch.nn.Module) -> list[Iterable[Any]]:
@@ -61,10 +83,15 @@ def _live() -> list["Capture"]:
     return [capture for reference in _captures if (capture := reference()) is not None and capture.stream.is_live]
 
 
-@uncompiled
 def _tell(event: str, *arguments: Any) -> None:
-    for capture in _live():
-        getattr(capture, event)(*arguments)
+    for reference in _captures:
+        if (capture := reference()) is not None and capture.stream.is_live:
+            enter(getattr(capture, event), *arguments)
+
+
+_enter_uncompiled = uncompiled(enter)
+for _function in (enter, _tell):
+    skip_code(_function.__code__)
 
 
 def _wrap_backward(original: Call) -> Call:
@@ -81,21 +108,23 @@ def _wrap_backward(original: Call) -> Call:
 
 def _wrap_clip_by_norm(original: Call) -> Call:
     def clip(parameters: Any, max_norm: Any, total_norm: Any, *args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_compiling():  # there, the clip shows as an edit instead
+        if not is_dynamo_compiling():  # there, the clip shows as an edit instead
             parameters = _listed(parameters)
             _tell("before_clip_by_norm", parameters, max_norm, total_norm)
         return original(parameters, max_norm, total_norm, *args, **kwargs)
 
+    skip_code(clip.__code__)
     return clip
 
 
 def _wrap_clip_by_value(original: Call) -> Call:
     def clip(parameters: Any, clip_value: Any, *args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_compiling():
+        if not is_dynamo_compiling():
             parameters = _listed(parameters)
             _tell("before_clip_by_value", parameters, clip_value)
         return original(parameters, clip_value, *args, **kwargs)
 
+    skip_code(clip.__code__)
     return clip
 
 
@@ -108,7 +137,8 @@ def _wrap_scaler(before: str, after: str) -> Callable[[Call], Call]:
         def method(self: GradScaler, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
             if not self.is_enabled():
                 return original(self, optimizer, *args, **kwargs)
-            _tell(before, optimizer, self._scale)
+            state = self._per_optimizer_states.get(id(optimizer), {})
+            _tell(before, optimizer, self._scale, state.get("stage") is OptState.UNSCALED)
             result = original(self, optimizer, *args, **kwargs)
             _tell(after, optimizer)
             return result

@@ -3,6 +3,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from gradvitals_collector.detectors.base import Finding, RunView, common_place
+from gradvitals_collector.intake import count_of
 from gradvitals_collector.merge import MergedStep
 from gradvitals_protocol.incidents import Kind, Severity
 from gradvitals_protocol.messages import UNOBSERVED
@@ -16,7 +17,8 @@ class MonitoringGap:
         if step.absent_ranks:
             text = f"{counted(step.absent_ranks, 'rank')} did not report this step, so its global norm is unknown."
             yield Finding(Kind.MONITORING_GAP, Severity.WARNING, step.facts.step, text)
-        elif names := [step.names[i] for i in np.flatnonzero(step.states == UNOBSERVED)]:
+        elif count_of(UNOBSERVED, step.states):
+            names = [step.names[i] for i in np.flatnonzero(step.states == UNOBSERVED)]
             text = (
                 f"{counted(len(names), 'gradient')} could not be read, starting with {names[0]}; the training log "
                 "says why. The figures leave them out."

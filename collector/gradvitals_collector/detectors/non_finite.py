@@ -1,3 +1,4 @@
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -22,10 +23,10 @@ class NonFinite:
         self._skips = 0
 
     def check(self, step: MergedStep, run: RunView) -> Iterator[Finding]:
-        facts, bad = step.facts, np.flatnonzero(step.non_finite)
         if not step.is_non_finite:
             self._skipped_since, self._skips = None, 0
             return
+        facts, bad = step.facts, np.flatnonzero(step.non_finite)
         severity, first, outcome = Severity.CRITICAL, facts.step, "The update was applied"
         if facts.skipped:
             self._skips += 1
@@ -36,7 +37,7 @@ class NonFinite:
                 severity, outcome = Severity.INFO, "The update was skipped"
 
         where = common_place([step.names[i] for i in bad])
-        forward_failed = step.loss_is_non_finite or facts.forward_finite is False
+        forward_failed = not math.isfinite(facts.loss or 0) or facts.forward_finite is False
         phase = "forward" if forward_failed else "backward" if facts.forward_finite else None
         rank = _only_rank(step)
         origin = "" if rank is None else f", rank {rank} ({run.ranks[rank].hello.host})"

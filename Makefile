@@ -1,0 +1,34 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+
+.PHONY: demo test lint bench example
+
+demo: .venv/core.stamp
+	$(BIN)/gradvitals demo
+
+test: .venv/dev.stamp
+	$(BIN)/pytest
+
+lint: .venv/dev.stamp
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict
+
+bench: .venv/dev.stamp
+	$(BIN)/python benchmarks/bench_scan.py
+	$(BIN)/python benchmarks/bench_agent.py
+
+example: .venv/dev.stamp
+	$(BIN)/python examples/finetune_distilgpt2.py --nan-at 12
+
+.venv/core.stamp: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(PIP) --editable .
+	touch $@
+
+# torch goes first, or transformers could pull in another release.
+.venv/dev.stamp: .venv/core.stamp
+	$(PIP) torch==2.13.0
+	$(PIP) --editable '.[dev]'
+	touch $@

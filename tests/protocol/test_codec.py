@@ -1,0 +1,68 @@
+import math
+
+import msgpack
+import pytest
+
+from gradvitals_kernels import spans
+from gradvitals_protocol import messages as m
+from gradvitals_protocol.audit import GradientConflict, IdentityMismatch, ParamIdentity, RuntimeAudit, TensorConflict
+from gradvitals_protocol.codec import VERSION, ProtocolError, VersionError, decode, encode
+from gradvitals_protocol.incidents import Incident, Kind, Severity
+
+INCIDENT = Incident(kind=Kind.NON_FINITE, severity=Severity.CRITICAL, step=1, last_step=2, where="é", message="m")
+AUDIT = RuntimeAudit(
+    zero_gradients=[ParamIdentity("model", "w")],
+    tensor_conflicts=[TensorConflict("w", "shape", ["[1]", "[2]"])],
+    gradient_conflicts=[GradientConflict(ParamIdentity("model", "b"), ["present"], ["rank 0"])],
+    identity_mismatches=[IdentityMismatch("world_size", "1", "2")],
+    first_non_finite_step=0,
+)
+EXAMPLES = [
+    m.Hello("run", "stream", 1.5, 0, 1, "host", "0.1", 7),
+    m.Step(1, m.Facts(2**53, loss=-math.inf, skipped=True, batch="b"), b"\0", bytes(64), None),
+    m.Chunk(b"12345678"),
+    m.Query(1, 2, 0.5, True),
+    m.Welcome("http://127.0.0.1:1"),
+    m.Ack(3),
+    m.Alert(INCIDENT),
+    m.Verdict(1, AUDIT, [INCIDENT]),
+    m.Restart(),
+    m.Refusal("no"),
+]
+
+
+def test_every_message_survives_the_trip():
+    layout = m.Layout(["w", "b"], ["[2]", None], ["float32", None], [True, False])
+    *others, decoded = decode(encode([*EXAMPLES, layout]))
+    assert others == EXAMPLES
+    assert repr(decoded) == repr(layout)
+    assert {type(message) for message in [*others, decoded]} == set(m.MESSAGES)
+
+
+def test_the_wire_form_is_the_documented_one():
+    assert msgpack.unpackb(encode([m.Ack(3), m.Query(1, 2, 0.5, True)])) == [1, [[6, [3]], [4, [1, 2, 0.5, True]]]]
+
+
+def test_fields_added_by_a_newer_peer_are_ignored():
+    assert list(decode(msgpack.packb([VERSION, [[6, [3, "new"]]]]))) == [m.Ack(3)]
+
+
+def test_another_version_is_named():
+    [error] = decode(msgpack.packb([VERSION + 1, "anything"]))
+    assert isinstance(error, VersionError)
+    assert f"version {VERSION + 1}" in str(error)
+
+
+@pytest.mark.parametrize("bad", [[6, ["3"]], [6, [True]], [6, []], [6, 3], [99, []], "x", [1, [[1], [], [], []]]])
+def test_a_malformed_message_does_not_take_its_neighbours_with_it(bad):
+    first, error, last = decode(msgpack.packb([VERSION, [[6, [1]], bad, [6, [2]]]]))
+    assert (first, type(error), last) == (m.Ack(1), ProtocolError, m.Ack(2))
+
+
+@pytest.mark.parametrize("frame", [b"", b"\xc1", b"GET / HTTP/1.1", b"\x91" * 5000, b"\xdd\xff\xff\xff\xff", b"\x01"])
+def test_a_frame_of_junk_is_one_error(frame):
+    assert [type(item) for item in decode(frame)] == [ProtocolError]
+
+
+def test_the_kernels_and_the_wire_mark_absent_gradients_alike():
+    assert (spans.ABSENT, spans.UNREADABLE) == (m.MISSING, m.UNOBSERVED)

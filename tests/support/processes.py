@@ -1,0 +1,114 @@
+"""Real processes on loopback, and ways to wait for them."""
+
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import textwrap
+import time
+import urllib.parse
+import urllib.request
+from pathlib import Path
+
+import psutil
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+ROOT = Path(__file__).parents[2]
+_direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def eventually(check, timeout_s=60):
+    """The first true value of `check`. The deadline is only there so that a failure ends."""
+    deadline = time.monotonic() + timeout_s
+    while not (value := check()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.02)
+    return value
+
+
+def get(url, headers=None):
+    with _direct.open(urllib.request.Request(url, headers=headers or {}), timeout=30) as response:
+        return response.read().decode()
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def program(name):
+    """A missing program fails in CI, and skips elsewhere."""
+    if path := shutil.which(name):
+        return path
+    return (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is missing: apt-get install prometheus")
+
+
+def run_script(source, *arguments, **environment):
+    command = [sys.executable, "-P", "-c", textwrap.dedent(source), *arguments]
+    result = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, timeout=150)
+    assert result.returncode == 0, result.stderr
+    return result
+
+
+def has_ended(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def samples(text, run):
+    """A scrape's samples for one run, keyed by the name without its prefix and then the other labels' values."""
+    found = {}
+    for family in text_string_to_metric_families(text):
+        for sample in family.samples:
+            labels = dict(sample.labels)
+            if labels.pop("run", run) == run:
+                name = sample.name.removeprefix("gradvitals_")
+                found[(name, *labels.values()) if labels else name] = sample.value
+    return found
+
+
+class CollectorProcess:
+    def __init__(self, state):
+        self.state = state
+        self.endpoint, self.url = "tcp://127.0.0.1:0", "http://127.0.0.1:0"
+        state.mkdir(exist_ok=True)
+        self.start()
+
+    def start(self):
+        """Listens where it did before, if it has run before."""
+        address = self.state / "address.json"
+        address.unlink(missing_ok=True)
+        options = ["--listen", self.endpoint, "--http", self.url.removeprefix("http://"), "--state", self.state]
+        with (self.state / "log").open("a") as log:
+            self.process = subprocess.Popen(
+                [sys.executable, "-m", "gradvitals_collector", "collect", *options], stderr=log
+            )
+        eventually(lambda: address.exists() or self.process.poll() is not None)
+        assert address.exists(), self.log()
+        found = json.loads(address.read_text())
+        self.endpoint, self.url = found["endpoint"], found["url"]
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def log(self):
+        return (self.state / "log").read_text()
+
+    def report(self, run):
+        return json.loads(get(f"{self.url}/api/runs/{urllib.parse.quote(run, safe='')}"), parse_constant=pytest.fail)
+
+    def metrics(self, run):
+        return samples(get(f"{self.url}/metrics"), run)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        self.kill()

@@ -1,0 +1,64 @@
+"""Speaks to a `Hub` in memory, through the real codec."""
+
+import itertools
+
+import numpy as np
+
+from gradvitals_collector.hub import Hub
+from gradvitals_collector.report import report
+from gradvitals_kernels.spans import CODE, locate
+from gradvitals_kernels.summary import summarize_spans
+from gradvitals_protocol.codec import encode
+from gradvitals_protocol.messages import Facts, Hello, Layout, Query, Step
+
+_streams = itertools.count()
+
+
+def new_hub():
+    return Hub("http://127.0.0.1:1")
+
+
+class Peer:
+    def __init__(self, hub, run="run", rank=0, world_size=1, *, sharded=(), whole=False, version="1", now_s=0.0):
+        number = next(_streams)
+        self.hub, self.sharded, self.whole, self.now_s = hub, sharded, whole, now_s
+        self.hello = Hello(run, f"stream{number}", float(number), rank, world_size, f"node-{rank}", version, 0)
+        self.sequence = 0
+        self.connect()
+
+    def connect(self):
+        self.address = f"peer{next(_streams)}".encode()
+        self.replies = []
+        self.send(self.hello)
+
+    def send(self, *messages):
+        self.replies += self.hub.receive(self.address, encode(messages), self.now_s).get(self.address, [])
+
+    def messages(self, step, gradients, **facts):
+        arrays = [np.array(g, np.float32) if isinstance(g, list) else g for g in gradients.values()]
+        shapes = [None if a is None else str(list(a.shape)) for a in arrays]
+        dtypes = [None if a is None else str(a.dtype) for a in arrays]
+        layout = Layout(list(gradients), shapes, dtypes, [name in self.sharded for name in gradients], self.whole)
+        spans = locate(arrays)
+        states, table = spans.rows[:, CODE].astype(np.int8).tobytes(), summarize_spans(spans).table.tobytes()
+        self.sequence += 1
+        return layout, Step(self.sequence, Facts(step, **facts), states, table, None)
+
+    def publish(self, step, gradients, **facts):
+        self.send(*self.messages(step, gradients, **facts))
+
+    def close(self):
+        self.send(Query(1, self.sequence, 0.0, True))
+
+    def got(self, kind):
+        return [reply for reply in self.replies if isinstance(reply, kind)]
+
+    @property
+    def run(self):
+        return self.hub.runs[self.hello.run]
+
+    def report(self):
+        return report(self.run, self.now_s)
+
+    def incidents(self, *fields):
+        return [tuple(incident[field] for field in fields) for incident in self.report()["incidents"]]
