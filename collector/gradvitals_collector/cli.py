@@ -69,10 +69,10 @@ def collect(listen: str, http: tuple[str, int], state: Path | None) -> None:
             if state:
                 stack.enter_context(claim(state))
             server = stack.enter_context(Server(listen, *http))
+            if state:
+                publish_address(state, server.endpoint, server.web.url)
         except (ListenError, StateError) as error:
             raise click.ClickException(str(error)) from None
-        if state:
-            publish_address(state, server.endpoint, server.web.url)
         _log.info("listening on %s; metrics at %s/metrics", server.endpoint, server.web.url)
         server.serve(lambda: bool(stop_signals))
 

@@ -1,9 +1,13 @@
 """The collector process: one ROUTER socket, read on the calling thread, and the web server beside it."""
 
+import errno
+import os
+import socket
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from types import TracebackType
 from typing import Self
 
@@ -23,9 +27,23 @@ class ListenError(Exception):
     """An address cannot be bound."""
 
 
+def _check_path_is_free(endpoint: str) -> None:
+    """ZeroMQ would delete whatever is there. Only the socket of a collector that has died may go."""
+    path = endpoint.removeprefix("ipc://")
+    if os.path.lexists(path):
+        if not Path(path).is_socket():
+            raise ListenError(f"cannot listen on {endpoint}: a file is in the way")
+        with socket.socket(socket.AF_UNIX) as probe:
+            probe.setblocking(False)
+            if probe.connect_ex(path) != errno.ECONNREFUSED:
+                raise ListenError(f"cannot listen on {endpoint}: Address already in use")
+
+
 class Server:
     def __init__(self, endpoint: str, host: str, port: int) -> None:
         load_kernels()
+        if endpoint.startswith("ipc://"):
+            _check_path_is_free(endpoint)
         try:
             self.web = WebServer(host, port)
         except OSError as error:

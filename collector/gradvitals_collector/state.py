@@ -4,7 +4,7 @@ import fcntl
 import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 
@@ -27,12 +27,16 @@ def claim(folder: Path) -> Iterator[None]:
         try:
             yield
         finally:
-            (folder / "address.json").unlink(missing_ok=True)
+            with suppress(OSError):
+                (folder / "address.json").unlink()
     finally:
         os.close(lock)
 
 
 def publish_address(folder: Path, endpoint: str, url: str) -> None:
     draft = folder / "address.json.new"
-    draft.write_text(json.dumps({"endpoint": endpoint, "url": url, "pid": os.getpid()}) + "\n")
-    draft.replace(folder / "address.json")
+    try:
+        draft.write_text(json.dumps({"endpoint": endpoint, "url": url, "pid": os.getpid()}) + "\n")
+        draft.replace(folder / "address.json")
+    except OSError as error:
+        raise StateError(f"cannot write address.json in {folder}: {error.strerror}") from None

@@ -68,6 +68,8 @@ class _Handler(BaseHTTPRequestHandler):
         else:
             self._send_json(HTTPStatus.NOT_FOUND, {"error": "try /metrics, /healthz, /api/runs or /api/runs/RUN"})
 
+    do_HEAD = do_GET
+
     def _send_json(self, status: HTTPStatus, value: object) -> None:
         self._send(status, _JSON, to_json(value).encode() + b"\n")
 
@@ -77,7 +79,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.send_header("Content-Length", str(len(body)))
         self.send_header("X-Content-Type-Options", "nosniff")
         self.end_headers()
-        self.wfile.write(body)
+        self.wfile.write(b"" if self.command == "HEAD" else body)
 
     def handle(self) -> None:
         try:

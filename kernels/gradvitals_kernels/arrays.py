@@ -13,6 +13,11 @@ def is_torch_tensor(array: object) -> bool:
     return "torch" in sys.modules and isinstance(array, sys.modules["torch"].Tensor)
 
 
+def has_memory(tensor: Any) -> bool:
+    """A view of a storage that has been freed, as FSDP frees them, gives its offset for an address."""
+    return bool(tensor.data_ptr() > tensor.storage_offset() * tensor.element_size())
+
+
 def as_numpy(array: Any) -> npt.NDArray[Any]:
     """Raises rather than wait for an accelerator."""
     if hasattr(array, "__dlpack_device__") and not isinstance(array, np.ndarray):
@@ -45,7 +50,7 @@ def flatten_tensor(tensor: Any) -> tuple[Any, int]:
     values = tensor.detach()
     if values.layout is not torch.strided:
         values = values.to_sparse_coo().coalesce().values()  # adds up the entries that share an index, in a copy
-    if values.numel() and not values.untyped_storage().data_ptr():
+    if values.numel() and not has_memory(values):
         raise TypeError("its storage has been freed")
     implicit_zeros = tensor.numel() - values.numel()
     values = values.resolve_conj().resolve_neg()

@@ -117,7 +117,7 @@ def is_plausible(table: Table) -> bool:
         for column in (COUNT, STD, NORM, ABS_MAX, ZEROS, NANS, INFS):
             if not row[column] >= 0:
                 return False
-        if math.isnan(row[MEAN]) or row[ZEROS] > _finite_count(row) or elements > 2**53:
+        if not math.isfinite(row[MEAN]) or row[ZEROS] > _finite_count(row) or elements > 2**53:
             return False
     return True
 

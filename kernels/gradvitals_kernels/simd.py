@@ -19,7 +19,7 @@ _LANES = 16
 # One core reads memory about a third faster from four places at once than from one.
 _STREAMS = 4
 _CACHE_LINE_BYTES = 64
-_PREFETCH_BYTES = 512
+_PREFETCH_BYTES = 2048
 
 _F32, _F64, _I32, _I64 = ir.FloatType(), ir.DoubleType(), ir.IntType(32), ir.IntType(64)
 _BYTES = ir.IntType(8).as_pointer()

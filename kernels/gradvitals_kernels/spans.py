@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from gradvitals_kernels.arrays import flatten_array, flatten_tensor, is_torch_tensor
+from gradvitals_kernels.arrays import flatten_array, flatten_tensor, has_memory, is_torch_tensor
 from gradvitals_kernels.formats import FORMATS, Integers
+from gradvitals_kernels.interrupts import reraise_if_signalled
 
 ADDRESS, LENGTH, CODE = range(3)
 ABSENT, UNREADABLE = -1, -2  # in place of a format's code
@@ -21,6 +22,7 @@ _codes: dict[object, int] = {}  # of the NumPy and torch dtypes met so far
 # NumPy's C ABI puts the data pointer right after the object header. `.ctypes.data` takes six times as long.
 _DATA_POINTER_OFFSET = object.__basicsize__
 _pointer_at = ctypes.c_int64.from_address
+_LARGEST_OFFSET = 2**42  # of a view in its storage, so any address above it is a real one
 
 
 class UnsupportedArrayError(TypeError):
@@ -45,20 +47,23 @@ def locate(arrays: Iterable[Any]) -> Spans:
     cells: list[int] = []
     spans = Spans(np.empty((len(owners), 3), np.int64), cells, owners, [], {}, {})
     torch = sys.modules.get("torch")
-    tensor_type, strided, channels_last = (torch.Tensor, torch.strided, torch.channels_last) if torch else [None] * 3
+    tensor_type, channels_last = (torch.Tensor, torch.channels_last) if torch else (None, None)
     for position, array in enumerate(owners):
         kind = type(array)
-        if (
-            kind is tensor_type
-            and (code := _codes.get(array.dtype)) is not None
-            and array.is_cpu
-            and array.layout is strided
-            and (array.is_contiguous() or array.is_contiguous(memory_format=channels_last))
-            and not array.is_neg()
-            and (address := array.data_ptr())
-        ):
-            cells += address, array.numel(), code
-        elif kind is np.ndarray and (code := _codes.get(array.dtype)) is not None and array.flags.forc:
+        try:
+            if (
+                kind is tensor_type
+                and (code := _codes.get(array.dtype)) is not None
+                and array.is_cpu
+                and (array.is_contiguous() or array.is_contiguous(memory_format=channels_last))
+                and not array.is_neg()
+                and ((address := array.data_ptr()) > _LARGEST_OFFSET or has_memory(array))
+            ):
+                cells += address, array.numel(), code
+                continue
+        except RuntimeError as error:  # a layout with no strides; asking each tensor for its layout takes longer
+            reraise_if_signalled(error)
+        if kind is np.ndarray and (code := _codes.get(array.dtype)) is not None and array.flags.forc:
             cells += _pointer_at(id(array) + _DATA_POINTER_OFFSET).value, array.size, code
         elif array is None:
             cells += 0, 0, ABSENT
@@ -67,6 +72,7 @@ def locate(arrays: Iterable[Any]) -> Spans:
             try:
                 owners[position], span, zeros = _locate_unusual(array)
             except Exception as error:  # a foreign array can raise anything
+                reraise_if_signalled(error)
                 spans.errors[position], span, zeros = str(error) or type(error).__name__, (0, 0, UNREADABLE), 0
             cells += span
             if zeros:

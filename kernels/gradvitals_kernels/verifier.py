@@ -1,6 +1,8 @@
 """Checks on one gradient. An index is flat, in row-major order, whatever the order in memory."""
 
 import math
+import numbers
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,6 +12,7 @@ import numpy.typing as npt
 from gradvitals_kernels.arrays import as_numpy, is_torch_tensor
 from gradvitals_kernels.summary import TensorSummary, summarize
 
+Test = Callable[[npt.NDArray[np.float64]], Any]
 _SEARCH_ELEMENTS = 2**16
 
 
@@ -40,6 +43,8 @@ class GradientVerifier:
     @staticmethod
     def verify_shape(gradient: Any, expected_shape: Sequence[int]) -> None:
         """A flat buffer passes on its element count, and a shaped array on its shape."""
+        if gradient is None:
+            raise ShapeMismatchError(f"expected shape {tuple(expected_shape)}, got None")
         shape = tuple(gradient.shape if hasattr(gradient, "shape") else as_numpy(gradient).shape)
         expected = tuple(expected_shape)
         if any(size < 0 for size in expected):
@@ -58,7 +63,8 @@ class GradientVerifier:
             raise ValueError(f"std_threshold must be 0 or more, got {std_threshold!r}")
         summary = _finite_summary(gradient)
         # The margin keeps rounding in the mean and std from flagging an element that lies exactly on the threshold.
-        limit = std_threshold * summary.std * (1 + 1e-12)
+        std_threshold = float(std_threshold)
+        limit = std_threshold * summary.std * (1 + 1e-12) + 2 * math.ulp(summary.mean)
         if summary.std == 0 or summary.abs_max + abs(summary.mean) <= limit:
             return
         if found := _first(gradient, lambda values: np.abs(values - summary.mean) > limit):
@@ -79,7 +85,7 @@ class GradientVerifier:
         """Scales the gradient in place if its norm is strictly above `max_norm`. Returns the norm from before."""
         if not max_norm >= 0:
             raise ValueError(f"max_norm must be 0 or more, got {max_norm!r}")
-        summary = _finite_summary(gradient)
+        summary, max_norm = _finite_summary(gradient), float(max_norm)
         if summary.norm > max_norm:
             factor = max_norm / summary.norm
             if max_norm > 0 and factor < 1e-30:  # too small for float32, or even for float64: go in two halves
@@ -105,9 +111,13 @@ def _finite_summary(gradient: Any) -> TensorSummary:
     return summary
 
 
-def _first(gradient: Any, test: Callable[[npt.NDArray[np.float64]], Any]) -> tuple[int, float] | None:
+def _first(gradient: Any, test: Test) -> tuple[int, float] | None:
     if is_torch_tensor(gradient):
-        gradient = gradient.detach().to_dense().resolve_conj().resolve_neg()
+        torch = sys.modules["torch"]
+        if gradient.layout is not torch.strided:
+            return _first_of_sparse(gradient.detach().to_sparse_coo().coalesce(), test)
+        gradient = gradient.detach().resolve_conj().resolve_neg()
+        gradient = torch.view_as_real(gradient) if gradient.is_complex() else gradient
         gradient = gradient.float() if gradient.element_size() <= 2 else gradient  # NumPy has no bfloat16 of its own
     array = as_numpy(gradient)
     if array.dtype.kind == "c":
@@ -122,13 +132,30 @@ def _first(gradient: Any, test: Callable[[npt.NDArray[np.float64]], Any]) -> tup
     return None
 
 
+def _first_of_sparse(tensor: Any, test: Test) -> tuple[int, float] | None:
+    outer = tensor.shape[: tensor.sparse_dim()]
+    places = np.ravel_multi_index(tuple(as_numpy(tensor.indices())), outer)  # of the stored blocks, rising
+    block = math.prod(tensor.shape[len(outer) :]) * (2 if tensor.is_complex() else 1)
+    hits = []
+    if found := _first(tensor.values(), test):
+        hits.append((int(places[found[0] // block]) * block + found[0] % block, found[1]))
+    if len(places) < math.prod(outer) and test(np.zeros(1)).any():
+        hits.append((int(np.count_nonzero(places == np.arange(len(places)))) * block, 0.0))
+    return min(hits, default=None)
+
+
 def _scale(gradient: Any, factor: float) -> None:
     if is_torch_tensor(gradient):
-        gradient.detach().mul_(factor)
+        with sys.modules["torch"].no_grad():  # a detached sparse tensor would take new values of its own
+            gradient.mul_(factor)
     elif isinstance(gradient, list):
-        gradient[:] = np.multiply(gradient, factor).tolist()
-    elif isinstance(gradient, tuple) or not (array := as_numpy(gradient)).flags.writeable:
-        raise TypeError(f"cannot clip a read-only {type(gradient).__name__} in place")
+        for position, item in enumerate(gradient):
+            if isinstance(item, numbers.Number):
+                gradient[position] = np.multiply(item, factor).item()
+            else:
+                _scale(item, factor)
+    elif not (array := as_numpy(gradient)).flags.writeable or not np.may_share_memory(array, as_numpy(gradient)):
+        raise TypeError(f"cannot clip a {type(gradient).__name__} in place: it is read-only, or has no buffer")
     else:
         # In its own precision, a 16-bit array would round the factor, or flush it to zero.
         np.multiply(array, factor, out=array, dtype=np.float32 if array.itemsize == 2 else None, casting="unsafe")

@@ -10,7 +10,7 @@ EMBEDDED_SOCKET = "socket"  # in an embedded collector's folder
 def parse_host_port(text: str) -> tuple[str, int]:
     """`HOST:PORT` as a loopback address and a port."""
     host, _, port = text.rpartition(":")
-    if not host or not port.isdecimal() or int(port) > 65535:
+    if not host or "/" in host or not port.isdecimal() or int(port) > 65535:
         raise ValueError(f"expected HOST:PORT, got {text!r}")
     try:
         address = ipaddress.ip_address("127.0.0.1" if host == "localhost" else host.strip("[]"))

@@ -1,5 +1,6 @@
 import json
 import signal
+import socket
 import subprocess
 import sys
 import urllib.error
@@ -29,7 +30,16 @@ def test_a_taken_address_or_folder_is_named(collector):
     assert (collector.state / "address.json").exists()
 
 
+def test_listening_on_a_path_destroys_nothing(tmp_path):
+    (tmp_path / "notes").write_text("mine")
+    assert "a file is in the way" in collect("--listen", f"ipc://{tmp_path}/notes")
+    assert (tmp_path / "notes").read_text() == "mine"
+    with socket.create_server(str(tmp_path / "s"), family=socket.AF_UNIX):
+        assert "already in use" in collect("--listen", f"ipc://{tmp_path}/s")
+
+
 def test_a_wrong_address_is_named():
+    assert "expected HOST:PORT" in collect("--http", "http://127.0.0.1:0")
     assert "'5557'" in collect("--listen", "5557")
     assert "not a loopback address" in collect("--http", "0.0.0.0:0")
 
@@ -53,11 +63,11 @@ def test_the_api_takes_any_run_name_and_spells_out_non_finite_numbers(collector)
 
 
 def test_junk_on_the_socket_is_counted_and_logged_once(own_collector, run):
-    with zmq.Context() as context, context.socket(zmq.DEALER) as socket:
-        socket.linger = 0
-        socket.connect(own_collector.endpoint)
+    with zmq.Context() as context, context.socket(zmq.DEALER) as dealer:
+        dealer.linger = 0
+        dealer.connect(own_collector.endpoint)
         for parts in ([b"\xc1"], [b"two", b"parts"]) * 5:
-            socket.send_multipart(parts)
+            dealer.send_multipart(parts)
         eventually(lambda: own_collector.metrics(run)["rejected_messages_total"] == 10)
     with Agent(run, endpoint=own_collector.endpoint) as agent:
         agent.publish(0, {"w": np.ones(4)})

@@ -151,6 +151,14 @@ def test_a_tensor_can_still_be_resized_afterwards():
         summarize([tensor])
 
 
+def test_a_view_into_freed_storage_is_refused():
+    view = torch.ones(64)[16:]
+    summarize([view])
+    view.untyped_storage().resize_(0)
+    with pytest.raises(UnsupportedArrayError, match="freed"):
+        summarize([view])
+
+
 @pytest.mark.parametrize(
     ("bad", "cause"),
     [(np.arange(3), "int64"), (None, "None"), ("text", "dtype"), (torch.ones(1, device="meta"), "meta")],

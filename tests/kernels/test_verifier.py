@@ -1,3 +1,4 @@
+import collections
 import math
 import pickle
 
@@ -98,3 +99,35 @@ def test_clipping_refuses_a_bad_limit_or_gradient_and_changes_nothing():
     with pytest.raises(NonFiniteError):
         GradientVerifier.clip_by_norm(gradient, 1)
     assert gradient[0] == 10
+
+
+def sparse_rows(rows, values, height):
+    return torch.sparse_coo_tensor([rows], values, (height, 2), check_invariants=True)
+
+
+def test_a_sparse_gradient_is_clipped_in_place_and_searched_without_being_made_dense():
+    gradient = sparse_rows([0, 2**40], [[3.0, 0.0], [0.0, 4.0]], 2**41)
+    assert GradientVerifier.clip_by_norm(gradient, 1) == 5
+    assert GradientVerifier.l2_norm(gradient) == pytest.approx(1)
+    with pytest.raises(NonFiniteError, match=f"element {2**41 + 1} is nan"):
+        GradientVerifier.verify_finite(sparse_rows([2**40, 0], [[1.0, math.nan], [1.0, 1.0]], 2**41))
+    with pytest.raises(OutlierError, match="element 6 is 0"):
+        GradientVerifier.detect_outliers(sparse_rows([0, 1, 2, *range(4, 20)], torch.ones(19, 2), 20), 3)
+
+
+def test_clipping_reaches_the_real_values_or_refuses():
+    arrays = [np.array([3.0]), np.array([4.0])]
+    GradientVerifier.clip_by_norm(list(arrays), 1)
+    assert np.concatenate(arrays) == pytest.approx([0.6, 0.8])
+    for unreachable in (collections.deque([3.0, 4.0]), np.float32(5)):
+        with pytest.raises(TypeError, match="in place"):
+            GradientVerifier.clip_by_norm(unreachable, 1)
+
+
+def test_a_limit_in_low_precision_does_not_round_the_arithmetic():
+    gradient = np.array([3e5, 4e5])
+    GradientVerifier.clip_by_norm(gradient, np.float16(2**-10))
+    assert gradient * 2**10 == pytest.approx([0.6, 0.8])
+    for pair in np.random.default_rng(0).standard_normal((300, 2)):  # each lies exactly one deviation from its mean
+        GradientVerifier.detect_outliers(pair, np.float32(1))
+        GradientVerifier.detect_outliers(pair + 1e4, 1)
