@@ -18,6 +18,7 @@ lint: .venv/dev.stamp
 bench: .venv/dev.stamp
 	$(BIN)/python benchmarks/bench_scan.py
 	$(BIN)/python benchmarks/bench_agent.py
+	$(BIN)/python benchmarks/bench_ranks.py
 
 example: .venv/dev.stamp
 	$(BIN)/python examples/finetune_distilgpt2.py --nan-at 12

@@ -3,13 +3,13 @@
 import operator
 import threading
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from gradvitals.client import Client
 from gradvitals.layouts import LayoutBook
 from gradvitals.log import guarded
-from gradvitals.settings import DEFAULT_OUTBOX_BYTES, Payload, Settings
+from gradvitals.settings import DEFAULT_OUTBOX_BYTES, Globs, Payload, Settings
 from gradvitals.stream import Stream
 from gradvitals_kernels.spans import locate
 from gradvitals_protocol.limits import MAX_PARAMETERS, MAX_STEP
@@ -27,10 +27,12 @@ class Agent(Client):
         *,
         endpoint: str | None = None,
         payload: Payload = "auto",
-        sharded: str | Iterable[str] | None = None,
+        include: Globs = None,
+        exclude: Globs = None,
+        sharded: Globs = None,
         outbox_bytes: int = DEFAULT_OUTBOX_BYTES,
     ) -> None:
-        settings = Settings.resolve(run, rank, world_size, endpoint, payload, sharded, outbox_bytes)
+        settings = Settings.resolve(run, rank, world_size, endpoint, payload, outbox_bytes, include, exclude, sharded)
         self._stream, self._book, self._lock = Stream(settings), LayoutBook(settings), threading.RLock()
         super().__init__([self._stream])
         weakref.finalize(self, self._stream.close_in_background).atexit = False
@@ -45,6 +47,7 @@ class Agent(Client):
         batch: object = None,
         skipped: bool = False,
         loss_scale: Any = None,
+        learning_rate: Any = None,
     ) -> None:
         """Reads the gradients now, so the loop may change them as soon as this returns. None is a missing gradient.
 
@@ -60,11 +63,13 @@ class Agent(Client):
         try:
             facts = Facts(operator.index(step), skipped=bool(skipped))
             stream.describe(facts, loss, loss_scale, batch)
+            if learning_rate is not None:
+                facts.learning_rate = stream.number("learning_rate", learning_rate)
             with self._lock:
                 arrays, left_out = self._book.arrange(gradients)
                 layout = self._book.layout
             stream.submit(layout, facts, stream.read(locate(arrays), layout.names, left_out))
-        except Exception as error:
+        except BaseException as error:
             stream.lose_step("error", repr(error))
             raise
 

@@ -1,5 +1,7 @@
 """What `Agent` and `Monitor` have in common: the collector's verdict, and closing."""
 
+import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from types import TracebackType
 from typing import Self
@@ -37,22 +39,29 @@ class Client:
 
     def audit(self, timeout_s: float | None = None) -> RuntimeAudit:
         """The audit after every step so far. If the collector does not answer, it is unknown and not clean."""
-        verdicts = [stream.verdict(timeout_s) for stream in self._streams]
+        verdicts = [stream.verdict(left_s) for stream, left_s in self._in_turn(timeout_s)]
         audits = [verdict.audit for verdict in verdicts if verdict]
         return RuntimeAudit.combine(audits) if len(audits) == len(verdicts) else NoVerdict()
 
     def incidents(self, timeout_s: float | None = None) -> list[Incident]:
         """The incidents after every step so far. If the collector does not answer, a `monitoring_gap` says so."""
         incidents = []
-        for stream in self._streams:
-            verdict = stream.verdict(timeout_s)
+        for stream, left_s in self._in_turn(timeout_s):
+            verdict = stream.verdict(left_s)
             incidents += verdict.incidents if verdict else [*stream.link.alerts.copy(), _no_answer(stream)]
         return incidents
 
     def close(self, timeout_s: float | None = None) -> None:
         """Delivers what is left, and stops. `audit` and `incidents` then give the final verdict."""
-        for stream in self._streams:
-            stream.close(timeout_s)
+        for stream, left_s in self._in_turn(timeout_s):
+            stream.close(left_s)
+
+    def _in_turn(self, timeout_s: float | None) -> Iterator[tuple[Stream, float | None]]:
+        """Each stream, with its share of the time that is left."""
+        began_s = time.monotonic()
+        for done, stream in enumerate(self._streams):
+            left_s = None if timeout_s is None else max(began_s + timeout_s - time.monotonic(), 0)
+            yield stream, left_s and left_s / (len(self._streams) - done)
 
     def __enter__(self) -> Self:
         return self

@@ -28,6 +28,14 @@ def rank_and_world_size() -> tuple[int, int]:
     return 0, 1
 
 
+def ranks_on_this_machine(world_size: int) -> str | None:
+    """How many, in a word, if the launcher says that others run elsewhere."""
+    for here, total in (("LOCAL_WORLD_SIZE", "WORLD_SIZE"), ("OMPI_COMM_WORLD_LOCAL_SIZE", "OMPI_COMM_WORLD_SIZE")):
+        if os.environ.get(here) and os.environ.get(total) == str(world_size):
+            return os.environ[here] if _whole_number(here) < world_size else None
+    return "some" if world_size > 1 and os.environ.get("SLURM_STEP_NUM_NODES", "1") != "1" else None
+
+
 def _whole_number(name: str) -> int:
     try:
         return int(os.environ[name])

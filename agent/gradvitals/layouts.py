@@ -1,10 +1,13 @@
 """Builds the layouts that name a stream's parameters, and keeps one for as long as it is true."""
 
+import functools
 from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from gradvitals.settings import Settings
-from gradvitals_protocol.messages import Layout
+from gradvitals_protocol.limits import MAX_PARAMETERS
+from gradvitals_protocol.messages import PLAIN, Layout, Placement
 from gradvitals_protocol.text import clean_name
 
 _SPARE_NAMES = 1000
@@ -16,19 +19,26 @@ def make_layout(keys: Sequence[Hashable], settings: Settings) -> Layout:
     for position, key in enumerate(keys):
         name = clean_name(str(key))
         names[clean_name(f"{position}:{name}") if name in names else name] = None  # as with the keys 1 and "1"
-    return Layout(list(names), [None] * len(keys), [None] * len(keys), [settings.is_sharded(name) for name in names])
+    by_hand = split_by_hand(PLAIN, settings)
+    placements = [by_hand if settings.is_sharded(name) else PLAIN for name in names]
+    return Layout(list(names), [None] * len(keys), [None] * len(keys), placements)
 
 
-def with_forms(layout: Layout, arrays: Sequence[Any]) -> Layout:
-    """The layout with these arrays' shapes and dtypes; the same object if it has them already. None changes nothing."""
+def split_by_hand(declared: Placement, settings: Settings) -> Placement:
+    """Each rank holds its own shard, except for those that a framework keeps equal."""
+    return replace(declared, shard=settings.rank if declared.group is None else declared.group, shards=0)
+
+
+def with_forms(layout: Layout, forms: Sequence[tuple[Any, Any]]) -> Layout:
+    """The layout with these shapes and dtypes; the same object if it has them already. None changes nothing."""
     shapes, dtypes = list(layout.shapes), list(layout.dtypes)
-    for position, array in enumerate(arrays):
-        if (shape := getattr(array, "shape", None)) is not None and isinstance(shape, tuple):
+    for position, (shape, dtype) in enumerate(forms):
+        if isinstance(shape, tuple):
             shapes[position] = str(list(shape))
-            dtypes[position] = clean_name(str(getattr(array, "dtype", "unknown")).removeprefix("torch."))
+            dtypes[position] = clean_name(str(dtype).removeprefix("torch."))
     if shapes == layout.shapes and dtypes == layout.dtypes:
         return layout
-    return Layout(layout.names, shapes, dtypes, layout.sharded, layout.whole)
+    return replace(layout, shapes=shapes, dtypes=dtypes)
 
 
 class LayoutBook:
@@ -37,11 +47,14 @@ class LayoutBook:
     def __init__(self, settings: Settings) -> None:
         self.layout = make_layout([], settings)
         self._settings = settings
+        self._is_chosen = functools.lru_cache(MAX_PARAMETERS)(lambda key: settings.is_chosen(str(key)))
         self._keys: list[Hashable] = []
         self._forms: list[Any] = []
 
     def arrange(self, gradients: Mapping[Any, Any]) -> tuple[list[Any], list[int]]:
         """The arrays in the layout's order, and the positions of the names that were not given."""
+        if self._settings.include or self._settings.exclude:
+            gradients = {key: value for key, value in gradients.items() if self._is_chosen(key)}
         if list(gradients) == self._keys:
             arrays, left_out = list(gradients.values()), []
         else:
@@ -54,5 +67,5 @@ class LayoutBook:
             left_out = [position for position, key in enumerate(self._keys) if key not in gradients]
         forms = [(getattr(array, "shape", None), getattr(array, "dtype", None)) for array in arrays]
         if forms != self._forms:
-            self.layout, self._forms = with_forms(self.layout, arrays), forms
+            self.layout, self._forms = with_forms(self.layout, forms), forms
         return arrays, left_out

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
 
-from gradvitals.log import Once, logger
+from gradvitals.log import Once, say
 from gradvitals.outbox import Entry, Outbox
 from gradvitals_kernels.packing import Packed
 from gradvitals_protocol import messages as m
@@ -22,14 +22,15 @@ _LEVELS = {Severity.INFO: logging.DEBUG, Severity.WARNING: logging.WARNING, Seve
 
 
 class Link:
-    """Belongs to the sender thread. Other threads only set `query` and read the public attributes."""
+    """Belongs to the sender thread. Other threads only set `query` and `notice`, and read the public attributes."""
 
     def __init__(self, hello: m.Hello, outbox: Outbox, now_s: float) -> None:
         self.query: m.Query | None = None
+        self.notice: m.Notice | None = None
         self.verdict: m.Verdict | None = None
         self.alerts: deque[Incident] = deque(maxlen=100)
         self.url: str | None = None
-        self.refused = False
+        self.refused = self.superseded = False
         self.last_heard_s = now_s
         self._hello, self._outbox = hello, outbox
         self._patience_s = _FIRST_PATIENCE_S
@@ -43,6 +44,7 @@ class Link:
         self._last_sent_s = 0.0
         self._layout: m.Layout | None = None
         self._asked: m.Query | None = None
+        self._told: m.Notice | None = None
         self._backlog: deque[tuple[m.Message, int]] = deque()
         self._outbox.rewind()
 
@@ -76,6 +78,9 @@ class Link:
         while size < CHUNK_BYTES and len(messages) < _MESSAGES_PER_FRAME:
             if not self._backlog:
                 if (entry := self._outbox.take()) is None:
+                    if (notice := self.notice) is not None and notice is not self._told:
+                        messages.append(notice)
+                        self._told = notice
                     if query is not None and query is not self._asked:
                         messages.append(query)
                         self._asked = query
@@ -92,12 +97,16 @@ class Link:
             yield entry.layout, 100 * len(entry.layout.names)
         states, content = entry.reading.states, entry.reading.content
         if isinstance(content, Packed):
-            yield m.Step(entry.sequence, entry.facts, states, None, content.lengths.tobytes()), 9 * len(states)
+            step = m.Step(entry.sequence, entry.facts, states, None, content.lengths.tobytes(), entry.evidence)
+            yield step, entry.size_bytes - len(content.data)
             for start in range(0, len(content.data), CHUNK_BYTES):
                 chunk = content.data[start : start + CHUNK_BYTES]
                 yield m.Chunk(chunk), len(chunk)  # type: ignore[arg-type]  # msgpack packs a view as it does bytes
         else:
-            yield m.Step(entry.sequence, entry.facts, states, content.table.tobytes(), None), 65 * len(states)
+            yield (
+                m.Step(entry.sequence, entry.facts, states, content.table.tobytes(), None, entry.evidence),
+                entry.size_bytes,
+            )
 
     def receive(self, frame: bytes, now_s: float) -> None:
         for message in decode(frame):
@@ -114,7 +123,7 @@ class Link:
                 case m.Restart():
                     self._restart = self.welcomed
                 case m.Refusal():
-                    self.refused = True
+                    self.refused, self.superseded = True, message.final
                     self._once.warn(message.reason, f"the collector refused {self._hello.run}: {message.reason}")
                 case ProtocolError():
                     self._once.warn(type(message), f"cannot understand the collector: {message}")
@@ -122,4 +131,4 @@ class Link:
     def _announce(self, incident: Incident) -> None:
         if all((seen.severity, seen.message) != (incident.severity, incident.message) for seen in self.alerts):
             self.alerts.append(incident)
-            logger.log(_LEVELS[incident.severity], "%s: %s", incident.severity, printable(incident.message))
+            say(_LEVELS[incident.severity], f"{incident.severity}: {incident.message}")

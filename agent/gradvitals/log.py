@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
+from gradvitals_kernels.interrupts import reraise_if_signalled
 from gradvitals_protocol.text import printable
 
 P = ParamSpec("P")
@@ -22,15 +23,20 @@ class _FallbackHandler(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         if len(logger.handlers) == 1 and not logging.root.handlers:
-            try:
-                print(f"gradvitals: {self.format(record)}", file=sys.stderr, flush=True)
-            except (OSError, ValueError):
-                self.handleError(record)
+            print(f"gradvitals: {self.format(record)}", file=sys.stderr, flush=True)
 
 
 logger.addHandler(_FallbackHandler())
 if logger.level == logging.NOTSET:
     logger.setLevel(logging.INFO)
+
+
+def say(level: int, text: str, *, traceback: bool = False) -> None:
+    """A closed stream or a broken handler must not end the job."""
+    try:
+        logger.log(level, "%s", printable(text), exc_info=traceback)
+    except Exception as error:
+        reraise_if_signalled(error)
 
 
 class Once:
@@ -42,13 +48,14 @@ class Once:
     def warn(self, topic: object, text: str, *, traceback: bool = False) -> None:
         if topic not in self._topics and len(self._topics) < _MOST_TOPICS:
             self._topics.add(topic)
-            logger.warning("%s", printable(text), exc_info=traceback)
+            say(logging.WARNING, text, traceback=traceback)
 
 
 _internal_errors = Once()
 
 
 def swallow(function: Callable[..., object], error: Exception) -> None:
+    reraise_if_signalled(error)
     name = function.__qualname__
     _internal_errors.warn((name, type(error)), f"internal error in {name}; training goes on", traceback=True)
     caught.append(repr(error))  # the error itself would keep its frames' gradients alive

@@ -1,5 +1,6 @@
 """The one thread that touches the socket. It wakes on a timer, so the training thread never has to wake it."""
 
+import logging
 import threading
 import time
 from collections.abc import Callable
@@ -9,7 +10,7 @@ import zmq
 
 from gradvitals.embedded import EmbeddedCollector
 from gradvitals.link import Link
-from gradvitals.log import Once, guarded, logger
+from gradvitals.log import Once, guarded, say
 from gradvitals_protocol.messages import Query, Verdict
 
 _TICK_S = 0.05
@@ -23,6 +24,7 @@ class Sender:
     def __init__(self, link: Link, endpoint: str, embedded: EmbeddedCollector | None) -> None:
         self.on_stop: Callable[[], None] = lambda: None
         self.close_requested: Callable[[], None] | None = None  # to run on a thread of its own, since it waits on this
+        self.on_tick: Callable[[], None] = lambda: None
         self._stopping = False
         self._link, self._endpoint, self._embedded = link, endpoint, embedded
         self._wake, self._answered = threading.Event(), threading.Event()
@@ -94,6 +96,7 @@ class Sender:
     def _exchange(self) -> bool:
         """Returns whether there is more to do at once."""
         link = self._link
+        self.on_tick()
         if close := self.close_requested:
             self.close_requested = None
             with suppress(RuntimeError):  # the interpreter is exiting, which closes it too
@@ -128,6 +131,6 @@ class Sender:
         link = self._link
         if self._embedded and link.welcomed and self._embedded.note_ready() and link.url != self._announced_url:
             self._announced_url = link.url
-            logger.info("the embedded collector serves %s/metrics and %s/api/runs", link.url, link.url)
+            say(logging.INFO, f"the embedded collector serves {link.url}/metrics and {link.url}/api/runs")
         if time.monotonic() - link.last_heard_s > _SILENCE_TO_REPORT_S and link.is_unanswered and not link.refused:
             self._once.warn("silence", f"no answer from the collector at {self._endpoint}; steps wait in the outbox")

@@ -8,13 +8,20 @@ from dataclasses import dataclass
 from typing import Literal, Self, get_args
 
 from gradvitals import launch
+from gradvitals.log import Once
 from gradvitals_protocol.addresses import parse_endpoint
 from gradvitals_protocol.limits import MAX_RANKS
 from gradvitals_protocol.text import check_run_name
 
 Payload = Literal["auto", "raw", "summary"]
+Globs = str | Iterable[str] | None
 DEFAULT_OUTBOX_BYTES = 64 * 2**20
 _SMALLEST_OUTBOX_BYTES = 2**16
+_SEVERAL_MACHINES = (
+    "this job runs on several machines and no endpoint is set, so this machine's embedded collector sees only {here} "
+    "of its {world_size} ranks, and every step will be incomplete. Run one `gradvitals collect`, and set "
+    "GRADVITALS_ENDPOINT on every machine to an address that is forwarded to it."
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +31,8 @@ class Settings:
     world_size: int
     endpoint: str | None  # None for the embedded collector
     payload: Payload
+    include: tuple[str, ...]
+    exclude: tuple[str, ...]
     sharded: tuple[str, ...]
     outbox_bytes: int
 
@@ -35,8 +44,10 @@ class Settings:
         world_size: int | None,
         endpoint: str | None,
         payload: Payload,
-        sharded: str | Iterable[str] | None,
         outbox_bytes: int,
+        include: Globs,
+        exclude: Globs,
+        sharded: Globs,
     ) -> Self:
         """Fills in the defaults from the environment, and raises for a wrong value."""
         if rank is None or world_size is None:
@@ -51,18 +62,25 @@ class Settings:
             endpoint = os.environ.get("GRADVITALS_ENDPOINT") or None
         if payload not in get_args(Payload):
             raise ValueError(f"payload must be 'auto', 'raw' or 'summary', got {payload!r}")
+        if endpoint is None and (here := launch.ranks_on_this_machine(world_size)) is not None:
+            Once().warn("machines", _SEVERAL_MACHINES.format(here=here, world_size=world_size))
         return cls(
             run=check_run_name(run),
             rank=rank,
             world_size=world_size,
             endpoint=None if endpoint is None else _connectable(parse_endpoint(endpoint)),
             payload=payload,
+            include=_globs("include", include),
+            exclude=_globs("exclude", exclude),
             sharded=_globs("sharded", sharded),
             outbox_bytes=whole_number("outbox_bytes", outbox_bytes, _SMALLEST_OUTBOX_BYTES, 2**40),
         )
 
     def is_sharded(self, name: str) -> bool:
-        return any(fnmatch.fnmatchcase(name, glob) for glob in self.sharded)
+        return self.world_size > 1 and _matches(name, self.sharded)
+
+    def is_chosen(self, name: str) -> bool:
+        return (not self.include or _matches(name, self.include)) and not _matches(name, self.exclude)
 
 
 def whole_number(name: str, value: object, lowest: int, highest: int) -> int:
@@ -80,13 +98,13 @@ def _connectable(endpoint: str) -> str:
 
 
 def _globs(name: str, value: object) -> tuple[str, ...]:
-    globs = (
-        ()
-        if value is None
-        else tuple(value)
-        if isinstance(value, Iterable) and not isinstance(value, str)
-        else (value,)
-    )
+    if value is None:
+        return ()
+    globs = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
     if not all(isinstance(glob, str) for glob in globs):
         raise TypeError(f"{name} must be a glob or a list of globs, got {value!r}")
     return tuple(map(str, globs))
+
+
+def _matches(name: str, globs: tuple[str, ...]) -> bool:
+    return any(fnmatch.fnmatchcase(name, glob) for glob in globs)

@@ -1,6 +1,7 @@
 """One run's steps on their way from this process to the collector. `Agent` and `attach` both publish through it."""
 
 import itertools
+import logging
 import math
 import multiprocessing.util
 import os
@@ -10,22 +11,24 @@ import threading
 import time
 import weakref
 from array import array
+from collections import deque
 from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from typing import Any
 
 from gradvitals.embedded import EmbeddedCollector
 from gradvitals.link import Link
-from gradvitals.log import Once, guarded, logger
+from gradvitals.log import Once, guarded, say
 from gradvitals.outbox import Outbox
 from gradvitals.reading import Reading
 from gradvitals.sender import Sender
 from gradvitals.settings import Settings
 from gradvitals_kernels.arrays import as_numpy, is_torch_tensor
+from gradvitals_kernels.interrupts import reraise_if_signalled
 from gradvitals_kernels.packing import pack
 from gradvitals_kernels.spans import CODE, Spans
 from gradvitals_kernels.summary import load_kernels, summarize_spans
-from gradvitals_protocol.messages import EXCLUDED, Facts, Hello, Layout, Query, Verdict
+from gradvitals_protocol.messages import EXCLUDED, Evidence, Facts, Hello, Layout, Notice, Query, Verdict
 from gradvitals_protocol.text import clean_name, counted, printable
 
 # Across the run. docs/performance.md has the measurement behind it.
@@ -45,13 +48,23 @@ os.register_at_fork(after_in_child=_disown_streams)
 
 
 class Stream:
-    def __init__(self, settings: Settings, *, collector_of: str | None = None) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        *,
+        collector_of: str | None = None,
+        code: str | None = None,
+        framework: str | None = None,
+    ) -> None:
         """`collector_of` names the run whose embedded collector this one shares."""
         load_kernels()
         self.settings, self.once = settings, Once()
         limits = {"auto": AUTO_RAW_BYTES // settings.world_size, "raw": settings.outbox_bytes, "summary": -1}
         self._raw_limit_bytes = limits[settings.payload]
         self.last_step = 0
+        self._last_facts: Facts | None = None
+        self._chores: deque[Callable[[], None]] = deque()
+        self._chore_lock = threading.RLock()
         self.before_close: Callable[[], Callable[[], object] | None] = lambda: None  # a weak reference
         self.is_live = True  # until it is closed
         _streams.add(self)
@@ -59,15 +72,15 @@ class Stream:
         self._final: Verdict | None = None
         self._outbox = Outbox(settings.outbox_bytes)
         host = printable(socket.gethostname())
-        hello = Hello(
-            settings.run, secrets.token_hex(16), time.time(), settings.rank, settings.world_size, host, _VERSION, 0
-        )
+        who = settings.rank, settings.world_size, host, _VERSION
+        hello = Hello(settings.run, secrets.token_hex(16), time.time(), *who, 0, code, framework)
         self.link = Link(hello, self._outbox, time.monotonic())
         if settings.endpoint is None:
             embedded = EmbeddedCollector(collector_of or settings.run)
             self._sender = Sender(self.link, embedded.endpoint, embedded)
         else:
             self._sender = Sender(self.link, settings.endpoint, None)
+        self._sender.on_tick = self._tick
         # Unlike `atexit`, this also runs when a process forked by multiprocessing ends.
         self._sender.on_stop = multiprocessing.util.Finalize(None, self.close, exitpriority=0).cancel
 
@@ -80,16 +93,24 @@ class Stream:
         for position in excluded:
             states[position] = EXCLUDED
         limit = min(self._raw_limit_bytes, self._outbox.room_for_raw_bytes - 32 * len(states))
-        return Reading(states.tobytes(), pack(spans, limit) or summarize_spans(spans))
+        because = clean_name(next(iter(spans.errors.values()))) if spans.errors else None
+        return Reading(states.tobytes(), pack(spans, limit) or summarize_spans(spans), because)
 
-    def submit(self, layout: Layout, facts: Facts, reading: Reading) -> None:
-        self.last_step = facts.step
-        if self._outbox.put(layout, facts, reading):
+    def submit(self, layout: Layout, facts: Facts, reading: Reading, evidence: Evidence | None = None) -> None:
+        if (last := self._last_facts) is not None:  # counted here, since a restarted collector could not
+            facts.lap, facts.repeat = last.lap + (facts.step < last.step), (last.repeat + 1) * (facts.step == last.step)
+        self.last_step, self._last_facts, facts.unobserved_because = facts.step, facts, reading.unobserved_because
+        if self._outbox.put(layout, facts, reading, evidence):
             self.once.warn("full", f"the outbox of {self.settings.run} is full; the oldest healthy steps are dropped")
 
     def lose_step(self, topic: str, reason: str) -> None:
         self._outbox.lose_one()
         self.once.warn(topic, f"a step of {self.settings.run} went unchecked: {reason} (repeats are only counted)")
+
+    def give_notice(self, text: str) -> None:
+        """Opens a `monitoring_gap` for steps that are not being seen."""
+        if self.link.notice is None:
+            self.link.notice = Notice(self.last_step + (self._last_facts is not None), text)
 
     def describe(self, facts: Facts, loss: Any, loss_scale: Any, batch: object) -> None:
         """Adds what the user says of a step. A bad value is logged and left out."""
@@ -102,8 +123,10 @@ class Stream:
             else:
                 self.once.warn("scale", f"loss_scale must be positive and finite, got {scale}")
         if batch is not None:
-            shown = batch if not hasattr(batch, "shape") else self.number("batch", batch)
-            facts.batch = None if shown is None else clean_name(str(shown).removesuffix(".0"))
+            if not hasattr(batch, "shape") or isinstance(batch, str):
+                facts.batch = clean_name(str(batch))
+            elif (number := self.number("batch", batch)) is not None:
+                facts.batch = str(number).removesuffix(".0")
 
     def number(self, name: str, value: Any) -> float | None:
         """Never waits for an accelerator."""
@@ -114,6 +137,7 @@ class Stream:
                 raise TypeError("it is not in this process's host memory")
             return float(value.item())
         except (TypeError, ValueError, RuntimeError, OverflowError) as error:
+            reraise_if_signalled(error)
             self.once.warn(name, f"cannot record {name} as one number: {error}")
             return None
 
@@ -125,6 +149,7 @@ class Stream:
     def close(self, timeout_s: float | None = None) -> None:
         if not self.is_live:
             return
+        self._do_chores()
         if last_words := self.before_close():
             guarded(last_words)()
         self.is_live = False
@@ -132,17 +157,33 @@ class Stream:
             self._final = self._ask(timeout_s, closing=True)
         finally:
             self._sender.stop()
-        if self._final is None and (undelivered := self._outbox.last_sequence - self._outbox.acked):
-            logger.warning("%s of %s did not reach the collector", counted(undelivered, "step"), self.settings.run)
+        undelivered = self._outbox.last_sequence - self._outbox.acked
+        if self._final is None and undelivered and not self.link.superseded:
+            say(logging.WARNING, f"{counted(undelivered, 'step')} of {self.settings.run} did not reach the collector")
 
     def close_in_background(self) -> None:
         """For a garbage collector's callback, which may run on any thread and under any lock."""
         if self.is_live:
             self._sender.close_requested = self.close
 
+    def do_in_background(self, chore: Callable[[], None]) -> None:
+        """As `close_in_background`. It is done before the stream next asks for a verdict, or closes."""
+        self._chores.append(chore)
+
+    def _do_chores(self) -> None:
+        with self._chore_lock:
+            while self._chores:
+                guarded(self._chores.popleft())()
+
+    def _tick(self) -> None:
+        self._do_chores()
+        if self.link.superseded:
+            self.close_in_background()
+
     def _ask(self, timeout_s: float | None, *, closing: bool) -> Verdict | None:
         wait_s = _WAIT_FOR_PEERS_AT_CLOSE_S if closing else _WAIT_FOR_PEERS_S
         wait_s = wait_s if timeout_s is None else max(0.0, min(wait_s, timeout_s / 2))
+        self._do_chores()
         with self._asking:
             query = Query(next(self._query_numbers), self._outbox.last_sequence, wait_s, closing)
             return self._sender.ask(query, timeout_s)

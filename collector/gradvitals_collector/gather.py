@@ -9,14 +9,16 @@ from gradvitals_protocol.messages import Hello
 MERGE_DEADLINE_S = 10.0
 _MOST_WAITING_ROWS = 4_000_000  # 256 MB of summaries
 
-Position = tuple[int, int]  # how often the rank's step number has failed to rise, then that number
-_START: Position = (0, -1)
+Position = tuple[int, int, int]  # the lap, step and repeat of a step's facts
+_START: Position = (0, -1, 0)
 
 
 @dataclass(slots=True)
 class Rank:
     hello: Hello
     acked: int
+    joined_s: float
+    last_heard_s: float
     closed: bool = False
     position: Position = _START
 
@@ -25,6 +27,7 @@ class Rank:
 class _Waiting:
     since_s: float
     parts: dict[int, RankStep] = field(default_factory=dict)
+    rows: int = 0
 
 
 class Gatherer:
@@ -38,20 +41,33 @@ class Gatherer:
 
     def add(self, rank: Rank, part: RankStep, now_s: float) -> bool:
         """False if the step has already been released without this part."""
-        rewinds, previous = rank.position
-        rank.position = (rewinds + (part.facts.step <= previous), part.facts.step)
+        rank.position = (part.facts.lap, part.facts.step, part.facts.repeat)
         if rank.position <= self._released:
             return False
         self._given_up.discard(rank.hello.rank)
-        self._waiting.setdefault(rank.position, _Waiting(now_s)).parts[rank.hello.rank] = part
-        self._waiting_rows += len(part.states) + 16
+        waiting = self._waiting.setdefault(rank.position, _Waiting(now_s))
+        rows = len(part.states) + 16 + sum(map(len, part.terms)) // 8
+        waiting.parts[rank.hello.rank] = part
+        waiting.rows += rows
+        self._waiting_rows += rows
         return True
+
+    def hand_over(self, rank: Rank, successor: "Gatherer") -> None:
+        """Moves a rank, and its parts that are still waiting, to another attempt."""
+        successor.ranks[rank.hello.rank] = self.ranks.pop(rank.hello.rank)
+        for _, waiting in sorted(self._waiting.items()):
+            if part := waiting.parts.pop(rank.hello.rank, None):
+                successor.add(rank, part, waiting.since_s)
 
     def is_full(self, position: Position) -> bool:
         return len(self._waiting[position].parts) >= self.world_size
 
     def has_released(self, rank: Rank) -> bool:
         return rank.position <= self._released
+
+    def waiting_for(self, rank: Rank) -> list[dict[int, RankStep]]:
+        """What has come so far of the rank's steps that are not yet released, in order."""
+        return [waiting.parts for _, waiting in sorted(self._waiting.items()) if rank.hello.rank in waiting.parts]
 
     def release(self, now_s: float) -> Iterator[dict[int, RankStep]]:
         """The parts of each step that is ready, in order."""
@@ -62,9 +78,10 @@ class Gatherer:
                     return
                 self._given_up |= awaited
             del self._waiting[position]
-            self._waiting_rows -= sum(len(part.states) + 16 for part in waiting.parts.values())
+            self._waiting_rows -= waiting.rows
             self._released = position
-            yield waiting.parts
+            if waiting.parts:
+                yield waiting.parts
 
     def _awaited(self, position: Position) -> set[int]:
         done = {index for index, rank in self.ranks.items() if rank.closed or rank.position >= position}

@@ -5,14 +5,15 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass, field
 
+from gradvitals_collector.detectors.monitoring_gap import unseen_steps
 from gradvitals_collector.gather import MERGE_DEADLINE_S, Rank
 from gradvitals_collector.intake import Intake
-from gradvitals_collector.run import RefusedError, Run
+from gradvitals_collector.run import RefusedError, Run, SupersededError
 from gradvitals_protocol import messages as m
 from gradvitals_protocol.codec import ProtocolError, VersionError, decode
 from gradvitals_protocol.incidents import Severity
 from gradvitals_protocol.limits import MAX_NAME_BYTES, MAX_RANKS, MAX_STEP
-from gradvitals_protocol.text import check_run_name, printable
+from gradvitals_protocol.text import check_run_name, is_clean, printable
 
 MAX_RUNS = 1000
 _ABANDONED_S = 3600.0
@@ -50,12 +51,12 @@ class Hub:
                     raise message
                 self._handle(peer, message, now_s)
             except (RefusedError, VersionError) as error:
-                self._replies[peer] = [m.Refusal(str(error))]
+                self._replies[peer] = [m.Refusal(str(error), final=isinstance(error, SupersededError))]
                 self.reject(error)
             except Exception as error:  # one peer's message must not take other runs down, whatever it sets off
                 self.reject(error)
         if session := self._sessions.get(peer):
-            session.run.last_heard_s = now_s
+            session.run.last_heard_s = session.rank.last_heard_s = now_s
             self._replies[peer].append(m.Ack(session.rank.acked))
             self._announce(session.run, now_s)
         elif peer not in self._replies:
@@ -102,6 +103,8 @@ class Hub:
                 rank.closed |= message.closing
                 run.account_for(rank, message.last_sequence, now_s)
                 self._queries[peer] = message.number, now_s + min(message.wait_s, MERGE_DEADLINE_S)
+            case m.Notice() if 0 <= message.step <= MAX_STEP and is_clean(message.text):
+                run.log.report(unseen_steps(message, rank.hello.rank), message.step, now_s)
             case _:
                 raise ProtocolError(f"an agent cannot send this {type(message).__name__}")
 
@@ -114,8 +117,10 @@ class Hub:
         run = self.runs[hello.run]
         ranks = run.ranks
         rank = run.join(hello, now_s)
-        for stream in [hello.stream] if run.ranks is ranks else [old.hello.stream for old in ranks.values()]:
-            self._forget(self._peers.get(stream))
+        for old in [] if run.ranks is ranks else ranks.values():
+            if run.ranks.get(old.hello.rank) is not old:
+                self._forget(self._peers.get(old.hello.stream))
+        self._forget(self._peers.get(hello.stream))
         self._sessions[peer], self._peers[hello.stream] = _Session(run, rank), peer
         self._replies[peer].append(m.Welcome(self._url))
         if hello.rank == 0:  # an alert may have gone down with the stream's last connection
@@ -152,6 +157,8 @@ class Hub:
         session = self._sessions[peer]
         if now_s >= deadline_s or session.run.gatherer.has_released(session.rank):
             del self._queries[peer]
+            session.run.check_waiting(session.rank, now_s)
+            self._announce(session.run, now_s)
             self._replies[peer].append(m.Verdict(number, session.run.audit(), session.run.log.incidents))
 
     def _take_replies(self) -> Replies:
@@ -166,6 +173,6 @@ def _check_hello(hello: m.Hello) -> None:
         raise RefusedError(str(error)) from None
     if not 0 <= hello.rank < hello.world_size <= MAX_RANKS:
         raise RefusedError(f"rank {hello.rank} of {hello.world_size} is out of range (at most {MAX_RANKS} ranks)")
-    texts = (hello.stream, hello.host, hello.library_version)
-    if not 0 <= hello.acked <= MAX_STEP or any(len(text) > MAX_NAME_BYTES or not text.isprintable() for text in texts):
+    texts = (hello.stream, hello.host, hello.library_version, hello.code, hello.framework)
+    if not 0 <= hello.acked <= MAX_STEP or not all(map(is_clean, texts)):
         raise RefusedError("the greeting holds a value that is out of range")

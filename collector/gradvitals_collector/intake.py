@@ -1,17 +1,19 @@
 """Turns one connection's messages into checked, summarised steps. Raw gradients are scanned here, chunk by chunk."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import numpy.typing as npt
 
 from gradvitals_kernels import Summaries
-from gradvitals_kernels.formats import FORMATS
+from gradvitals_kernels.formats import FORMATS, Table
 from gradvitals_kernels.packing import PackedReader
 from gradvitals_protocol.codec import ProtocolError
-from gradvitals_protocol.limits import MAX_NAME_BYTES, MAX_STEP
-from gradvitals_protocol.messages import EXCLUDED, Chunk, Facts, Layout, Step
+from gradvitals_protocol.limits import MAX_NAME_BYTES, MAX_RANKS, MAX_REDUCTIONS, MAX_STEP, MAX_TERM_BYTES
+from gradvitals_protocol.messages import EXCLUDED, Chunk, Evidence, Facts, Layout, Step
+from gradvitals_protocol.text import is_clean
 
 States = npt.NDArray[np.int8]
 _KNOWN_STATES = np.arange(EXCLUDED, len(FORMATS), dtype=np.int8).tobytes()
@@ -27,6 +29,10 @@ class RankStep:
     states: States
     summaries: Summaries
     raw: bool
+    own_norms: Sequence[float] = ()
+    own_group: int = 0
+    weights: tuple[list[int], Table] | None = None  # positions in the layout, and their rows
+    terms: Sequence[Table] = ()
 
 
 def count_of(state: int, states: States) -> int:
@@ -40,11 +46,14 @@ class Intake:
 
     def set_layout(self, layout: Layout) -> None:
         self._layout = self._unfinished = None  # later steps must not borrow the old names if this one is bad
-        if len(set(map(len, (set(layout.names), layout.names, layout.shapes, layout.dtypes, layout.sharded)))) > 1:
+        if len(set(map(len, (set(layout.names), layout.names, layout.shapes, layout.dtypes, layout.placements)))) > 1:
             raise ProtocolError("a layout's names repeat, or its lists differ in length")
-        for text in (*layout.names, *layout.shapes, *layout.dtypes):
-            if text and (len(text) > MAX_NAME_BYTES or not text.isprintable()):
-                raise ProtocolError(f"a layout holds text that is unprintable or over {MAX_NAME_BYTES} bytes")
+        if not all(map(is_clean, (*layout.names, *layout.shapes, *layout.dtypes, layout.model))):
+            raise ProtocolError(f"a layout holds text that is unprintable or over {MAX_NAME_BYTES} bytes")
+        for place in set(layout.placements):
+            in_range = 0 <= place.term < place.terms <= MAX_RANKS and 0 <= (place.group or 0) < MAX_RANKS
+            if not (in_range and 0 <= place.shard < (place.shards or MAX_RANKS) <= MAX_RANKS):
+                raise ProtocolError("a layout holds a placement that is out of range")
         self._layout = layout
 
     def add(self, message: Step | Chunk) -> RankStep | None:
@@ -76,10 +85,27 @@ class Intake:
             raise ValueError("unknown gradient state")
         if not 0 <= facts.step <= MAX_STEP or not 0 < step.sequence <= MAX_STEP:
             raise ValueError(f"step {facts.step} or sequence {step.sequence} is out of range")
-        if facts.batch and (len(facts.batch) > MAX_NAME_BYTES or not facts.batch.isprintable()):
-            raise ValueError(f"its batch is unprintable or over {MAX_NAME_BYTES} bytes")
-        if facts.scaled:
-            if facts.loss_scale is None or not 0 < facts.loss_scale < math.inf:
-                raise ValueError(f"cannot unscale by {facts.loss_scale}")
-            summaries = summaries.divided_by(facts.loss_scale)
-        return RankStep(step.sequence, self._layout, facts, states, summaries, raw)
+        if not (is_clean(facts.batch) and is_clean(facts.unobserved_because)):
+            raise ValueError(f"it holds text that is unprintable or over {MAX_NAME_BYTES} bytes")
+        scale = facts.loss_scale if facts.scaled else 1.0
+        if scale is None or not 0 < scale < math.inf:
+            raise ValueError(f"cannot unscale by {scale}")
+        summaries = summaries.divided_by(scale) if facts.scaled else summaries
+        part = RankStep(step.sequence, self._layout, facts, states, summaries, raw)
+        if step.evidence is not None:
+            _add_evidence(part, step.evidence, scale)
+        return part
+
+
+def _add_evidence(part: RankStep, evidence: Evidence, scale: float) -> None:
+    weights = Summaries.from_bytes(evidence.weights).table
+    if len(weights) != len(evidence.weighed) or not all(0 <= i < len(part.states) for i in evidence.weighed):
+        raise ValueError("its weights do not match the connection's layout")
+    if len(evidence.own_norms) > MAX_REDUCTIONS or any(norm < 0 for norm in evidence.own_norms):
+        raise ValueError("its own norms are out of range")
+    if sum(map(len, evidence.terms)) > MAX_TERM_BYTES:
+        raise ValueError(f"its terms are over {MAX_TERM_BYTES} bytes")
+    part.own_norms, part.own_group = evidence.own_norms, evidence.own_group
+    part.weights = (evidence.weighed, weights) if evidence.weighed else None
+    with np.errstate(all="ignore"):
+        part.terms = [np.frombuffer(values) / scale for values in evidence.terms]

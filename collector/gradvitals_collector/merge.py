@@ -1,117 +1,149 @@
 """Combines the ranks' readings of one step: shards add up, and replicas count once."""
 
-import functools
 import math
 from dataclasses import dataclass, replace
 
 import numpy as np
-import numpy.typing as npt
 
+from gradvitals_collector.alignment import Alignment, Mask, compare_replicas, has_non_finite
 from gradvitals_collector.intake import RankStep, States, count_of
-from gradvitals_kernels import Summaries, TensorSummary
-from gradvitals_kernels.formats import ABS_MAX, COUNT, INFS, MEAN, NANS, NORM, Integers, Table
-from gradvitals_protocol.messages import EXCLUDED, MISSING, UNOBSERVED, Facts, Layout
-
-Mask = npt.NDArray[np.bool_]
-_REPLICA_TOLERANCE = 1e-6
+from gradvitals_kernels import Summaries, TensorSummary, summarize
+from gradvitals_kernels.formats import Table
+from gradvitals_protocol.messages import EXCLUDED, MISSING, UNOBSERVED, Facts
 
 
 @dataclass(slots=True)
 class MergedStep:
+    """Each mask has an entry for each name."""
+
     facts: Facts
-    names: list[str]
+    alignment: Alignment
+    parts: dict[int, RankStep]  # by rank
+    absent_ranks: int
+    rows: Table  # every rank's, as the alignment numbers them
+    row_states: States
     states: States
     summaries: Summaries
-    parts: dict[int, RankStep]  # by rank
-    absent_ranks: int  # whose part is needed and did not come
-    is_non_finite: bool  # a gradient, or the loss
     disputed: Mask  # replicas disagree
-    unknown: Mask  # disputed, or short of a shard
-    total: TensorSummary | None  # None where the global figures are unknown
+    unobserved: Mask  # on one rank or more
+    short: Mask  # of a shard, or of a term of a sum
+    unknown: Mask  # disputed, short, or of conflicting shapes or dtypes
+    total: TensorSummary | None = None  # None where the global figures are unknown
+    is_non_finite: bool = False  # a gradient, or the loss
+    is_incomplete: bool = False
+
+    @property
+    def names(self) -> list[str]:
+        return self.alignment.names
 
     @property
     def non_finite(self) -> Mask:
         return has_non_finite(self.summaries.table)
 
+    @property
+    def is_applied(self) -> bool:
+        return not (self.facts.skipped or self.facts.repaired)
 
-def has_non_finite(table: Table) -> Mask:
-    return table[:, NANS] + table[:, INFS] > 0
-
-
-def merge(parts: dict[int, RankStep], world_size: int) -> MergedStep:
-    parts = dict(sorted(parts.items()))
-    first = next(iter(parts.values()))
-    absent_ranks = 0 if first.layout.whole else max(world_size - len(parts), 0)
-    if len(parts) == 1:
-        facts, names, states, summaries = first.facts, first.layout.names, first.states, first.summaries
-        disputed = np.zeros(len(names), bool)
-        unknown = np.array(first.layout.sharded, bool) if absent_ranks else disputed
-    else:
-        names, groups, sharded = _align(tuple(part.layout for part in parts.values()))
-        facts = _merge_facts([part.facts for part in parts.values()])
-        states, summaries, disputed, short = _merge_rows(list(parts.values()), groups, sharded)
-        unknown = disputed | short | (sharded & bool(absent_ranks))
-    total = summaries.total()
-    is_non_finite = not (total.is_finite and math.isfinite(facts.loss or 0))
-    observed = total.size or (count_of(MISSING, states) and not count_of(UNOBSERVED, states))
-    known = total if observed and not absent_ranks and not np.count_nonzero(unknown) else None
-    return MergedStep(facts, names, states, summaries, parts, absent_ranks, is_non_finite, disputed, unknown, known)
+    @property
+    def applied_norm(self) -> float | None:
+        factor = self.facts.clip_factor if self.facts.clipped else 1.0
+        if self.total is None or factor is None or not self.is_applied or not self.total.is_finite:
+            return None
+        return self.total.norm * factor
 
 
-@functools.lru_cache(maxsize=64)
-def _align(layouts: tuple[Layout, ...]) -> tuple[list[str], Integers, Mask]:
-    """All the ranks' names, the name's number for each of their rows in turn, and which names are sharded."""
-    numbers: dict[str, int] = {}
-    groups = np.array([numbers.setdefault(name, len(numbers)) for one in layouts for name in one.names], np.int64)
-    sharded = _any_by(groups, np.array([flag for one in layouts for flag in one.sharded], bool), len(numbers))
-    return list(numbers), groups, sharded
+class Merger:
+    """Keeps the last alignment, which holds for as long as the ranks and their layouts do."""
+
+    def __init__(self) -> None:
+        self._alignment = Alignment({})
+
+    def merge(self, parts: dict[int, RankStep], world_size: int) -> MergedStep:
+        parts = dict(sorted(parts.items()))
+        if (layouts := {rank: part.layout for rank, part in parts.items()}) != self._alignment.layouts:
+            self._alignment = Alignment(layouts)
+        absent_ranks = max(world_size - len(parts), 0)
+        step = (_take_alone if self._alignment.is_plain else _merge_rows)(parts, self._alignment, absent_ranks)
+        total, unobserved = step.summaries.total(), count_of(UNOBSERVED, step.row_states)
+        step.is_non_finite = not (total.is_finite and math.isfinite(step.facts.loss or 0))
+        step.is_incomplete = bool(absent_ranks or unobserved or np.count_nonzero(step.short))
+        observed = total.size or (count_of(MISSING, step.states) and not unobserved)
+        all_named = not absent_ranks or all(layout.whole for layout in layouts.values())
+        if observed and all_named and not np.count_nonzero(step.unknown):
+            step.total = total
+        return step
 
 
-def _any_by(groups: Integers, flags: Mask, count: int) -> Mask:
-    return np.bincount(groups[flags], minlength=count) > 0
+def _take_alone(parts: dict[int, RankStep], alignment: Alignment, absent_ranks: int) -> MergedStep:
+    """What `_merge_rows` gives for one rank with plain tensors, in a tenth of the time."""
+    [part] = parts.values()
+    none, unobserved = np.zeros(len(part.states), bool), part.states == UNOBSERVED
+    readings = part.summaries.table, part.states, part.states, part.summaries
+    return MergedStep(part.facts, alignment, parts, absent_ranks, *readings, none, unobserved, none, none)
 
 
-def _merge_rows(parts: list[RankStep], groups: Integers, sharded: Mask) -> tuple[States, Summaries, Mask, Mask]:
-    count = len(sharded)
-    rows = np.concatenate([part.summaries.table for part in parts])
-    row_states = np.concatenate([part.states for part in parts])
-    present = row_states >= 0
+def _merge_rows(parts: dict[int, RankStep], aligned: Alignment, absent_ranks: int) -> MergedStep:
+    rows = np.concatenate([part.summaries.table for part in parts.values()])
+    row_states = np.concatenate([part.states for part in parts.values()])
+    present, unread = np.flatnonzero(row_states >= 0), row_states == UNOBSERVED
+    states = np.full(len(aligned.names), EXCLUDED, np.int8)
+    for these in (row_states == MISSING, unread, present):  # each outweighs those before it
+        states[aligned.name[these]] = row_states[these]
 
-    states = np.full(count, EXCLUDED, np.int8)
-    for flags, state in ((row_states == MISSING, MISSING), (row_states == UNOBSERVED, UNOBSERVED)):
-        states[groups[flags]] = state
-    states[groups[present]] = row_states[present]
+    unsummed = aligned.any_by_name(np.array(_sum_terms(parts, aligned, rows, row_states), np.int64))
+    speakers, differing = compare_replicas(rows[present], aligned.piece[present])
+    speakers = present[speakers]
+    summaries = Summaries(rows[speakers]).merge_by(aligned.name[speakers], len(states))
 
-    # One replica speaks for all: the first, unless another holds a non-finite value.
-    replicas = np.flatnonzero(present & ~sharded[groups])
-    ranked = replicas[np.argsort(~has_non_finite(rows[replicas]), kind="stable")]
-    spoken_for, firsts = np.unique(groups[ranked], return_index=True)
-    speaker = np.zeros(count, np.int64)
-    speaker[spoken_for] = ranked[firsts]
-    disputed = _any_by(groups[replicas], _differ(rows[replicas], rows[speaker[groups[replicas]]]), count)
-
-    counted = present & sharded[groups]
-    counted[ranked[firsts]] = True
-    short = sharded & _any_by(groups, row_states == UNOBSERVED, count) & (states >= 0)
-    return states, Summaries(rows[counted]).merge_by(groups[counted], count), disputed, short
-
-
-def _differ(these: Table, those: Table) -> Mask:
-    counts, sizes = [COUNT, NANS, INFS], [MEAN, NORM, ABS_MAX]
-    rms = those[:, NORM] / np.sqrt(np.maximum(those[:, COUNT], 1))
-    allowed = _REPLICA_TOLERANCE * np.column_stack([rms, those[:, NORM], those[:, ABS_MAX]])
-    far = np.abs(these[:, sizes] - those[:, sizes]) > allowed
-    return np.asarray((these[:, counts] != those[:, counts]).any(axis=1) | far.any(axis=1))
+    unobserved = aligned.any_by_name(unread)
+    too_few = aligned.distinct_by_name(np.flatnonzero(~unread), aligned.piece) < aligned.shards
+    short = too_few | unsummed | (aligned.split_by_hand & (unobserved | bool(absent_ranks)))
+    short &= (states >= 0) | (states == MISSING)
+    disputed = aligned.any_by_name(present[differing]) & ~unsummed
+    unknown = disputed | short | (aligned.has_conflicting_forms & (states >= 0))
+    readings = rows, row_states, states, summaries
+    facts = _merge_facts(list(parts.values()))
+    return MergedStep(facts, aligned, parts, absent_ranks, *readings, disputed, unobserved, short, unknown)
 
 
-def _merge_facts(facts: list[Facts]) -> Facts:
+def _sum_terms(parts: dict[int, RankStep], aligned: Alignment, rows: Table, row_states: States) -> list[int]:
+    """Gives each row of a sum that the ranks have yet to make the figures of that sum. Returns those that it cannot."""
+    sums: dict[int, dict[int, Table | None]] = {}  # by piece, then by term
+    values = {rank: iter(part.terms) for rank, part in parts.items()}
+    for row, place in aligned.terms.items():
+        sums.setdefault(aligned.piece[row], {}).setdefault(place.term, next(values[aligned.rank[row]], None))
+    unsummed = []
+    for row, place in aligned.terms.items():
+        terms = [term for term in sums[aligned.piece[row]].values() if term is not None and len(term)]
+        if len(terms) == place.terms and len(set(map(len, terms))) == 1:
+            with np.errstate(all="ignore"):
+                rows[row] = summarize([np.sum(terms, axis=0)]).table[0]
+        elif row_states[row] >= 0:
+            unsummed.append(row)
+    return unsummed
+
+
+def _merge_facts(parts: list[RankStep]) -> Facts:
+    facts = [part.facts for part in parts]
     losses = [one.loss for one in facts if one.loss is not None]
+    factors = [one.clip_factor for one in facts if one.clipped]
     forward = {one.forward_finite for one in facts}
+    # A scaler may skip on the rank that holds the overflow and nowhere else, and that is enough.
+    deciders = [part.facts for part in parts if has_non_finite(part.summaries.table).any()] or facts
+    skipped = all(one.skipped for one in deciders)
     return replace(
         facts[0],
         loss=sum(loss / len(losses) for loss in losses) if losses else None,
-        skipped=all(one.skipped for one in facts),
-        clipped=any(one.clipped for one in facts),
+        learning_rate=max((one.learning_rate for one in facts if one.learning_rate is not None), default=None),
+        skipped=skipped,
+        repaired=not skipped and all(one.skipped or one.repaired for one in deciders),
+        clipped=bool(factors),
+        clip_factor=_agreed(factors) if len(factors) == len(facts) else None,
         edited=any(one.edited for one in facts),
         forward_finite=False if False in forward else None if None in forward else True,
     )
+
+
+def _agreed(factors: list[float | None]) -> float | None:
+    first = factors[0]
+    return first if first and all(math.isclose(factor or 0, first, rel_tol=1e-6) for factor in factors) else None

@@ -49,6 +49,12 @@ FAMILIES = (
     _fact("step", "Number of the last step merged.", "step"),
     _fact("loss", "Loss at the last step, averaged over ranks.", "loss"),
     _fact("loss_scale", "Loss scale at the last step.", "loss_scale"),
+    _fact("learning_rate", "Largest learning rate of the optimizer at the last step.", "learning_rate"),
+    _single(
+        "applied_gradient_norm",
+        "Global gradient norm at the last step after clipping, where that is known.",
+        lambda run: run.last.applied_norm if run.last else None,
+    ),
     _single(
         "gradient_norm",
         "Global gradient norm at the last step, unscaled and before clipping.",
@@ -64,6 +70,7 @@ FAMILIES = (
     _count("skipped_steps_total", "Steps whose update the loss scaler or the loop skipped.", "skipped"),
     _count("edited_steps_total", "Steps read only after the loop had edited their gradients.", "edited"),
     _count("unknown_steps_total", "Steps merged whose global norm is unknown.", "unknown"),
+    _count("incomplete_steps_total", "Steps merged without one of their ranks, shards or gradients.", "incomplete"),
     _count("dropped_steps_total", "Steps of any rank that never arrived.", "dropped"),
     _count("unobserved_gradients_total", "Gradients that an agent could not read.", "unobserved"),
     Family(

@@ -7,9 +7,9 @@ from typing import Any
 
 from gradvitals_collector.merge import MergedStep
 from gradvitals_collector.run import Run
-from gradvitals_protocol.messages import UNOBSERVED
 
 _FIGURES = ("norm", "mean", "std", "abs_max")
+_FACTS = ("loss", "loss_scale", "learning_rate", "batch", "skipped", "clipped", "edited")
 
 
 def brief(run: Run, now_s: float) -> dict[str, Any]:
@@ -36,13 +36,12 @@ def _parameters(step: MergedStep) -> dict[str, dict[str, float | None]]:
 
 
 def _last_step(step: MergedStep) -> dict[str, Any]:
-    facts = {
-        name: getattr(step.facts, name) for name in ("loss", "loss_scale", "batch", "skipped", "clipped", "edited")
-    }
-    return facts | {
+    return {name: getattr(step.facts, name) for name in _FACTS} | {
         "norm": step.total.norm if step.total else None,
+        "applied_norm": step.applied_norm,
+        "incomplete": step.is_incomplete,
         "absent_ranks": step.absent_ranks,
-        "unobserved": [name for name, state in zip(step.names, step.states, strict=True) if state == UNOBSERVED],
+        "unobserved": [name for name, unobserved in zip(step.names, step.unobserved, strict=True) if unobserved],
     }
 
 

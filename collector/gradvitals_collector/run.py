@@ -11,7 +11,7 @@ from gradvitals_collector.detectors.non_finite import NonFinite
 from gradvitals_collector.gather import Gatherer, Rank
 from gradvitals_collector.incident_log import IncidentLog
 from gradvitals_collector.intake import RankStep, count_of
-from gradvitals_collector.merge import MergedStep, merge
+from gradvitals_collector.merge import MergedStep, Merger
 from gradvitals_kernels import GradientMonitor, GradientStatistics
 from gradvitals_protocol.audit import RuntimeAudit
 from gradvitals_protocol.incidents import Kind, Severity
@@ -25,6 +25,10 @@ class RefusedError(Exception):
     """A stream cannot join; the message goes to its training log."""
 
 
+class SupersededError(RefusedError):
+    pass
+
+
 class Run:
     """The history outlives a restart under the same name. Ranks, detectors and the audit belong to one attempt."""
 
@@ -36,23 +40,27 @@ class Run:
         self.counts: Counter[str] = Counter()
         self.last_heard_s = now_s
         self._superseded: deque[str] = deque(maxlen=MAX_RANKS)
-        self._begin_attempt(hello, now_s)
+        self._merger, self._merger_out_of_turn = Merger(), Merger()
+        self._begin_attempt(Gatherer(hello.world_size), now_s)
 
-    def _begin_attempt(self, hello: Hello, now_s: float) -> None:
-        self.gatherer = Gatherer(hello.world_size)
+    def _begin_attempt(self, gatherer: Gatherer, now_s: float) -> None:
+        self.gatherer = gatherer
         self.auditor = Auditor()
         self.last: MergedStep | None = None
         self.last_clean_step: int | None = None
         self._detectors = [make() for make in DETECTORS]
         self._last_step_s, self._longest_pause_s = now_s, 0.0
         self.log.open.clear()
+        for rank in gatherer.ranks.values():
+            self.auditor.meet(rank.hello)
 
     @property
     def ranks(self) -> Mapping[int, Rank]:
         return self.gatherer.ranks
 
     def is_paging(self, kind: Kind) -> bool:
-        return kind in self.log.open and self.log.open[kind].incident.severity == Severity.CRITICAL
+        incidents = (entry.incident for entry in self.log.open.values())
+        return any(incident.kind == kind and incident.severity == Severity.CRITICAL for incident in incidents)
 
     def state(self, now_s: float) -> str:
         if all(rank.closed for rank in self.ranks.values()):
@@ -61,48 +69,61 @@ class Run:
         return "stalled" if stalled else "running"
 
     def audit(self) -> RuntimeAudit:
-        return self.auditor.audit(self.last, [rank.hello for _, rank in sorted(self.ranks.items())])
+        return self.auditor.audit(self.last)
 
     def join(self, hello: Hello, now_s: float) -> Rank:
-        """A new stream for a rank that is taken begins a new attempt."""
+        """A new attempt begins with a new stream for a rank that is taken, or for one beyond a world that has run."""
         holder = self.ranks.get(hello.rank)
         if holder is not None and holder.hello.stream == hello.stream:
             return holder
         if hello.stream in self._superseded or (holder and hello.started_at_s < holder.hello.started_at_s):
-            raise RefusedError(f"a later process has taken over the run name {self.name!r}")
-        outgrown = hello.rank >= self.gatherer.world_size and self.state(now_s) != "running"
-        if holder is not None or outgrown:
-            self.advance(now_s, everything=True)
-            self._superseded.extend(rank.hello.stream for rank in self.ranks.values())
-            self._begin_attempt(hello, now_s)
+            raise SupersededError(f"a later process has taken over the run name {self.name!r}")
+        if holder is not None or (hello.rank >= self.gatherer.world_size and self.last is not None):
+            self._restart(hello, holder.last_heard_s if holder else math.inf, now_s)
         self.gatherer.world_size = max(self.gatherer.world_size, hello.world_size)
-        rank = self.gatherer.ranks[hello.rank] = Rank(hello, hello.acked)
+        self.auditor.meet(hello)
+        rank = self.gatherer.ranks[hello.rank] = Rank(hello, hello.acked, now_s, now_s)
         return rank
+
+    def _restart(self, hello: Hello, old_attempt_ended_s: float, now_s: float) -> None:
+        """A rank of the new launch may have come first, and found its own place in the old attempt empty."""
+        gatherer = Gatherer(hello.world_size)
+        for rank in list(self.ranks.values()):
+            if rank.joined_s > old_attempt_ended_s and rank.hello.world_size == hello.world_size and not rank.closed:
+                self.gatherer.hand_over(rank, gatherer)
+        self.advance(now_s, everything=True)
+        self._superseded.extend(rank.hello.stream for rank in self.ranks.values())
+        self._begin_attempt(gatherer, now_s)
 
     def add(self, rank: Rank, part: RankStep, now_s: float) -> None:
         """Applies a step once, however often it is sent."""
         if part.sequence <= rank.acked:
             return
-        self.account_for(rank, part.sequence - 1, now_s)
+        self.account_for(rank, part.sequence - 1, now_s, next_step=part.facts.step)
         rank.acked = part.sequence
         self.counts["raw" if part.raw else "summary"] += 1
         self.counts["unobserved"] += count_of(UNOBSERVED, part.states)
         if not self.gatherer.add(rank, part, now_s):
-            self._check_late(rank, part, now_s)
+            self._check_out_of_turn({rank.hello.rank: part}, now_s)
         elif self.gatherer.is_full(rank.position):
             self.advance(now_s)
 
-    def account_for(self, rank: Rank, sequence: int, now_s: float) -> None:
+    def account_for(self, rank: Rank, sequence: int, now_s: float, next_step: int = 0) -> None:
         """Counts as lost whatever has not come of the rank's steps up to `sequence`."""
         if (lost := sequence - rank.acked) > 0:
             rank.acked = sequence
             self.counts["dropped"] += lost
-            step = rank.position[1] + 1
+            step = rank.position[1] + 1 or max(next_step - lost, 0)
             self.log.report(lost_steps(lost, rank.hello.rank, step), step + lost - 1, now_s)
 
     def advance(self, now_s: float, *, everything: bool = False) -> None:
         for parts in self.gatherer.release(math.inf if everything else now_s):
-            self._apply(merge(parts, self.gatherer.world_size), now_s)
+            self._apply(self._merger.merge(parts, self.gatherer.world_size), now_s)
+
+    def check_waiting(self, rank: Rank, now_s: float) -> None:
+        """A verdict that cannot wait for the other ranks must still know of this one's NaN."""
+        for parts in self.gatherer.waiting_for(rank):
+            self._check_out_of_turn(parts, now_s)
 
     def _apply(self, step: MergedStep, now_s: float) -> None:
         facts = step.facts
@@ -113,6 +134,7 @@ class Run:
         self.counts["skipped"] += facts.skipped
         self.counts["edited"] += facts.edited
         self.counts["unknown"] += step.total is None
+        self.counts["incomplete"] += step.is_incomplete
         if step.total is not None:
             self.statistics.update(step.total.norm, clipped=facts.clipped)
             self.monitor.record(step.total)
@@ -121,14 +143,15 @@ class Run:
         for detector in self._detectors:
             for finding in detector.check(step, self):
                 self.log.report(finding, facts.step, now_s)
-        if not step.is_non_finite:
+        if not step.is_non_finite and (step.total is not None or not step.is_incomplete):
             self.last_clean_step = facts.step
 
-    def _check_late(self, rank: Rank, part: RankStep, now_s: float) -> None:
-        """The step's figures are settled, but a NaN in it must still be heard."""
-        step = merge({rank.hello.rank: part}, self.gatherer.world_size)
-        self.auditor.observe(step)
-        if step.is_non_finite and self.last_clean_step is not None and self.last_clean_step >= part.facts.step:
-            self.last_clean_step = part.facts.step - 1 if part.facts.step else None
+    def _check_out_of_turn(self, parts: dict[int, RankStep], now_s: float) -> None:
+        """These parts give no figures now, but a NaN in them must be heard."""
+        step = self._merger_out_of_turn.merge(parts, self.gatherer.world_size)
+        number = step.facts.step
+        self.auditor.latch(step)
+        if step.is_non_finite and self.last_clean_step is not None and self.last_clean_step >= number:
+            self.last_clean_step = number - 1 if number else None
         for finding in NonFinite().check(step, self):
-            self.log.report(finding, part.facts.step, now_s)
+            self.log.report(finding, number, now_s)

@@ -1,7 +1,6 @@
 """Checks on one gradient. An index is flat, in row-major order, whatever the order in memory."""
 
 import math
-import numbers
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -150,7 +149,7 @@ def _scale(gradient: Any, factor: float) -> None:
             gradient.mul_(factor)
     elif isinstance(gradient, list):
         for position, item in enumerate(gradient):
-            if isinstance(item, numbers.Number):
+            if isinstance(item, int | float | complex | np.number):
                 gradient[position] = np.multiply(item, factor).item()
             else:
                 _scale(item, factor)

@@ -106,18 +106,25 @@ class TensorLedger:
     def __len__(self) -> int:
         return len(self._first)
 
-    def observe(self, static_id: str, kind: str, value: str) -> None:
-        first = self._first.setdefault((static_id, kind), value)
-        if value != first and len(values := self._varying.setdefault((static_id, kind), {first})) < self._MOST_VALUES:
+    def observe(self, static_id: str, kind: str, value: str) -> bool:
+        """Returns whether this is a conflicting value not seen before."""
+        if value == (first := self._first.setdefault((static_id, kind), value)):
+            return False
+        values = self._varying.setdefault((static_id, kind), {first})
+        if is_new := value not in values and len(values) < self._MOST_VALUES:
             values.add(value)
+        return is_new
 
     def conflicts(self) -> list[TensorConflict]:
         return [TensorConflict(*key, sorted(values)) for key, values in sorted(self._varying.items())]
 
 
-def identity_mismatches(identities: Iterable[Mapping[str, str]]) -> Iterator[IdentityMismatch]:
-    """Each distinct way in which later identities differ from the first."""
-    expected, *others = list(identities) or [{}]
-    for name, value in expected.items():
-        for observed in sorted({other[name] for other in others} - {value}):
-            yield IdentityMismatch(name, value, observed)
+def identity_mismatches(identities: Iterable[Mapping[str, str | None]]) -> Iterator[IdentityMismatch]:
+    """Each distinct way in which later identities differ from the first that has the field. None is unknown."""
+    values: dict[str, dict[str, None]] = {}
+    for identity in identities:
+        for name, value in identity.items():
+            if value is not None:
+                values.setdefault(name, {})[value] = None
+    for name, (expected, *others) in values.items():
+        yield from (IdentityMismatch(name, expected, observed) for observed in sorted(others))

@@ -112,4 +112,7 @@ def _check(annotation: Any) -> tuple[tuple[type, ...], Callable[[Any], Any] | No
             return list(map(build, values)) if build else values
 
         return (list,), read_list
-    return typing.get_args(annotation) if isinstance(annotation, types.UnionType) else (annotation,), None
+    if isinstance(annotation, types.UnionType):  # always `X | None`
+        allowed, build = _check(typing.get_args(annotation)[0])
+        return (*allowed, types.NoneType), build and (lambda value: None if value is None else build(value))
+    return (annotation,), None

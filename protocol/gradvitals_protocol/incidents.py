@@ -7,6 +7,10 @@ from enum import StrEnum
 class Kind(StrEnum):
     NON_FINITE = "non_finite"
     LOSS_SCALE_COLLAPSE = "loss_scale_collapse"
+    REPLICA_MISMATCH = "replica_mismatch"
+    TENSOR_CONFLICT = "tensor_conflict"
+    IDENTITY_MISMATCH = "identity_mismatch"
+    SUSPECT_RANK = "suspect_rank"
     MONITORING_GAP = "monitoring_gap"
 
 

@@ -4,7 +4,7 @@ Fields travel by position and a message's tag is its place in `MESSAGES`, so add
 Any other change needs a new `codec.VERSION`.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from gradvitals_protocol.audit import RuntimeAudit
 from gradvitals_protocol.incidents import Incident
@@ -27,6 +27,22 @@ class Hello:
     host: str
     library_version: str
     acked: int
+    code: str | None = None  # a digest of the training script
+    framework: str | None = None  # its name and version
+
+
+@dataclass(frozen=True, slots=True)
+class Placement:
+    """Which part of a parameter a rank holds. Ranks with the same name and `shard` hold replicas; shards add up."""
+
+    shard: int = 0
+    shards: int = 1  # 0 if the split was made by hand: then any rank may hold a shard
+    group: int | None = None  # the lowest of the ranks that the framework keeps equal to this one, if it does
+    term: int = 0
+    terms: int = 1  # above 1, the shard's gradient is a sum over that many ranks that is still to be made
+
+
+PLAIN = Placement()
 
 
 @dataclass(slots=True, eq=False)
@@ -36,8 +52,9 @@ class Layout:
     names: list[str]
     shapes: list[str | None]
     dtypes: list[str | None]
-    sharded: list[bool]
-    whole: bool = False  # every rank holds this same, complete gradient
+    placements: list[Placement]
+    whole: bool = False  # every rank of the run has these same parameters
+    model: str | None = None  # in words that two ranks with the same model share
 
 
 @dataclass(slots=True)
@@ -53,6 +70,23 @@ class Facts:
     edited: bool = False  # the gradients were changed between backward and their reading
     forward_finite: bool | None = None
     batch: str | None = None
+    learning_rate: float | None = None
+    clip_factor: float | None = None  # the one number that clipping multiplied the whole gradient by
+    repaired: bool = False  # the loop removed the non-finite values before the update
+    unobserved_because: str | None = None
+    lap: int = 0  # how often the stream's step number has gone back
+    repeat: int = 0  # how often it has stayed the same since it last changed
+
+
+@dataclass(slots=True)
+class Evidence:
+    """What one rank of several adds, to be compared with its peers'."""
+
+    own_norms: list[float] = field(default_factory=list)  # of its gradient before each of the step's reductions
+    own_group: int = 0  # the lowest rank that took part in them
+    weighed: list[int] = field(default_factory=list)  # the positions whose turn it is to have their weights compared
+    weights: bytes = b""  # a table of those weights
+    terms: list[bytes] = field(default_factory=list)  # for each placement with `terms`: its float64 values, or none
 
 
 @dataclass(slots=True)
@@ -64,6 +98,7 @@ class Step:
     states: bytes  # int8, one for each parameter of the layout
     table: bytes | None  # little-endian float64, 8 for each parameter
     lengths: bytes | None  # little-endian int64, one for each parameter
+    evidence: Evidence | None = None
 
 
 @dataclass(slots=True)
@@ -113,7 +148,16 @@ class Restart:
 @dataclass(slots=True)
 class Refusal:
     reason: str
+    final: bool = False  # asking again will not help
 
 
-MESSAGES = (Hello, Layout, Step, Chunk, Query, Welcome, Ack, Alert, Verdict, Restart, Refusal)
-Message = Hello | Layout | Step | Chunk | Query | Welcome | Ack | Alert | Verdict | Restart | Refusal
+@dataclass(slots=True)
+class Notice:
+    """The agent knows that it is missing steps. Sent once a connection, until steps are seen again."""
+
+    step: int
+    text: str
+
+
+MESSAGES = (Hello, Layout, Step, Chunk, Query, Welcome, Ack, Alert, Verdict, Restart, Refusal, Notice)
+Message = Hello | Layout | Step | Chunk | Query | Welcome | Ack | Alert | Verdict | Restart | Refusal | Notice

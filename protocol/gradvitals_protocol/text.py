@@ -20,6 +20,11 @@ def clean_name(text: str) -> str:
     return encoded.decode(errors="ignore")
 
 
+def is_clean(text: str | None) -> bool:
+    """Whether a peer's text is such as `clean_name` gives."""
+    return text is None or (len(text) <= MAX_NAME_BYTES and text.isprintable())
+
+
 def check_run_name(run: object) -> str:
     if not isinstance(run, str):
         raise TypeError(f"run must be a string, got {run!r}")

@@ -213,3 +213,31 @@ def test_a_multiprocessing_worker_delivers_at_its_end(collector, run):
 def test_importing_loads_nothing_heavy():
     source = "import sys, gradvitals; print({'numba', 'numpy', 'torch', 'zmq'} & set(sys.modules))"
     assert run_script(source).stdout == "set()\n"
+
+
+def test_globs_the_rate_and_the_batch_reach_the_collector(collector, run):
+    with Agent(run, endpoint=collector.endpoint, include="fc.*", exclude="*.bias") as agent:
+        gradients = {"fc.weight": np.ones(4), "fc.bias": np.ones(4), "other": None}
+        agent.publish(0, gradients, learning_rate=np.float32(0.5), batch="shard-v2.0")
+    report = collector.report(run)
+    assert (list(report["parameters"]), report["audit"]["is_clean"]) == (["fc.weight"], True)
+    assert (report["last_step"]["learning_rate"], report["last_step"]["batch"]) == (0.5, "shard-v2.0")
+
+
+def test_ranks_stay_in_step_through_a_repeat_on_one_and_a_resume_on_all(collector, run):
+    agents = [Agent(run, rank, 2, endpoint=collector.endpoint, sharded="w") for rank in range(2)]
+    for agent, steps, value in zip(agents, ([1, 2, 2, 3, 0, 1], [1, 2, 3, 0, 1]), (3.0, 4.0), strict=True):
+        for step in steps:
+            agent.publish(step, {"w": np.array([value])})
+    for agent in agents:
+        agent.close(60)
+    assert collector.report(run)["statistics"]["norm_history"] == [5] * 5
+    assert collector.metrics(run)["incomplete_steps_total"] == 1
+
+
+def test_an_agent_whose_run_is_taken_over_stops(collector, run, caplog):
+    old = Agent(run, endpoint=collector.endpoint)
+    old.audit()
+    with Agent(run, endpoint=collector.endpoint):
+        eventually(lambda: not old._stream.is_live)
+    assert "taken over" in caplog.text

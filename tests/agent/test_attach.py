@@ -12,62 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import gradvitals
 from reference import assert_close
-from training import loss_of, make_model, true_norm
-
-
-@pytest.fixture
-def model():
-    return make_model()
-
-
-@pytest.fixture
-def optimizer(model):
-    return torch.optim.SGD(model.parameters(), 0.01, momentum=0.9, nesterov=True, foreach=True)
-
-
-@pytest.fixture(params=["summary", "raw"])
-def watch(request, collector, run):
-    monitors = []
-
-    def attach(model, optimizer, **options):
-        monitors.append(
-            gradvitals.attach(model, optimizer, run, endpoint=collector.endpoint, payload=request.param, **options)
-        )
-        return monitors[-1]
-
-    yield attach
-    for monitor in monitors:
-        monitor.close()
-
-
-@pytest.fixture
-def outcome(collector):
-    def report(monitor, norms=None):
-        monitor.close()
-        found = collector.report(monitor.run)
-        if norms is not None:
-            assert found["statistics"]["norm_history"] == pytest.approx(norms, rel=1e-6)
-        return found
-
-    return report
-
-
-def train(model, optimizer, steps, after_backward=lambda step: None, micro_batches=lambda step: 1):
-    norms = []
-    for step in range(steps):
-        optimizer.zero_grad()
-        for _ in range(micro_batches(step)):
-            loss_of(model).backward()
-        norms.append(true_norm(model))
-        after_backward(step)
-        optimizer.step()
-    return norms
-
-
-def scale_data(model, factor):
-    for parameter in model.parameters():
-        parameter.grad.data.mul_(factor)
-
+from training import loss_of, make_model, scale_data, train, true_norm
 
 CLIPS = {
     "none": (lambda model: None, 0),
@@ -239,12 +184,13 @@ def test_a_subclass_that_calls_super_counts_once(model, optimizer, watch, outcom
     outcome(watch(model, optimizer), train(model, optimizer, 3))
 
 
-def test_reentrant_checkpointing_is_read_once_whole(model, optimizer, watch, outcome):
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_checkpointing_is_read_once_whole(model, optimizer, watch, outcome, reentrant):
     monitor, norms = watch(model, optimizer), []
     for _ in range(3):
         optimizer.zero_grad()
-        hidden = checkpoint(model[:2], torch.randn(4, 8, requires_grad=True), use_reentrant=True)
-        checkpoint(model[2:], hidden, use_reentrant=True).sum().backward()
+        hidden = checkpoint(model[:2], torch.randn(4, 8, requires_grad=True), use_reentrant=reentrant)
+        checkpoint(model[2:], hidden, use_reentrant=reentrant).sum().backward()
         norms.append(true_norm(model))
         scale_data(model, 0.1)
         optimizer.step()
@@ -276,45 +222,6 @@ def test_another_models_backward_between_clip_and_step_changes_nothing(model, op
     outcome(monitor, norms)
 
 
-def test_odd_parameters_are_each_reported_for_what_they_are(watch, outcome):
-    model = torch.nn.ModuleDict(
-        {name: torch.nn.Linear(4, 4, bias=False) for name in ("tied", "twin", "frozen", "unused")}
-    )
-    model.update({"sparse": torch.nn.Embedding(100, 4, sparse=True), "lazy": torch.nn.LazyLinear(4, bias=False)})
-    model.twin.weight = model.tied.weight
-    model.frozen.requires_grad_(False)
-    outsider = torch.nn.Parameter(torch.tensor(2.0 + 1j))
-    optimizer = torch.optim.SGD([*model.parameters(), outsider], 0.01)
-    monitor = watch(model, optimizer)
-    hidden = model.lazy(model.frozen(model.twin(model.tied(model.sparse(torch.tensor([1, 1, 7]))))))
-    (hidden.sum() + outsider.abs()).backward()
-    optimizer.step()
-    report = outcome(monitor, [math.hypot(true_norm(model), 1)])
-    assert list(report["parameters"]) == ["tied.weight", "sparse.weight", "lazy.weight", "param_groups.0.5"]
-    assert report["audit"]["missing_gradients"] == [{"root": "model", "key": "unused.weight"}]
-    assert report["audit"]["tensor_conflicts"] == report["incidents"] == []
-
-
-def test_replaced_and_unfrozen_parameters_are_followed(model, optimizer, watch, outcome):
-    model[0].requires_grad_(False)
-    monitor = watch(model, optimizer)
-    norms = train(model, optimizer, 3)
-    model[0].requires_grad_(True)
-    model[2] = torch.nn.Linear(16, 16)
-    optimizer.add_param_group({"params": model[2].parameters()})
-    outcome(monitor, norms + train(model, optimizer, 3))
-
-
-def test_gradients_that_cannot_be_read_open_a_gap(watch, outcome, caplog):
-    model = torch.nn.Linear(2, 2, device="meta")
-    optimizer = torch.optim.SGD(model.parameters(), 0.01)
-    monitor = watch(model, optimizer)
-    model(torch.ones(2, device="meta")).sum().backward()
-    optimizer.step()
-    assert [incident["kind"] for incident in outcome(monitor, [])["incidents"]] == ["monitoring_gap"]
-    assert caplog.text.count("it is on meta") == 1
-
-
 def test_a_wrong_argument_raises_and_names_the_value(model, optimizer):
     for arguments, options, shown in [
         ((optimizer, model), {}, "Module, got SGD"),
@@ -322,6 +229,8 @@ def test_a_wrong_argument_raises_and_names_the_value(model, optimizer):
         ((model, []), {}, r"got \[\]"),
         ((model, [optimizer, optimizer]), {}, "once each"),
         ((model, optimizer), {"step": -1}, "got -1"),
+        ((model, optimizer), {"include": "nothing.*"}, r"'nothing\.\*'.* leave no parameter"),
+        ((model, optimizer), {"exclude": 3}, "exclude must be a glob"),
         ((model, optimizer), {"payload": "all"}, "'all'"),
     ]:
         with pytest.raises((TypeError, ValueError), match=shown):

@@ -13,10 +13,10 @@ from gradvitals_kernels.packing import Packed, pack
 from gradvitals_kernels.spans import locate
 from gradvitals_protocol.codec import encode
 from gradvitals_protocol.limits import CHUNK_BYTES
-from gradvitals_protocol.messages import Facts, Hello, Layout
+from gradvitals_protocol.messages import PLAIN, Facts, Hello, Layout
 from wire import new_hub
 
-LAYOUT = Layout(["the.only.parameter"], [None], [None], [False])
+LAYOUT = Layout(["the.only.parameter"], [None], [None], [PLAIN])
 
 
 def put(outbox, step, value=1.0, size=1, *, raw=False):

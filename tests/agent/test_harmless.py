@@ -14,7 +14,7 @@ from torch._dynamo.testing import CompileCounter
 import gradvitals
 from gradvitals import log
 from gradvitals.pytorch.parameters import Parameters
-from processes import eventually
+from processes import eventually, run_script
 from training import loss_of, make_model, true_norm, weight_bytes
 
 
@@ -134,3 +134,47 @@ def test_compiled_training_is_read_right_and_does_not_recompile(collector, run, 
     report = collector.report(run)
     assert report["statistics"]["norm_history"] == pytest.approx(unwatched[2], rel=1e-6)
     assert next(iter(report["parameters"])) == "0.weight"
+
+
+class PreemptedError(Exception):
+    pass
+
+
+def preempt(number, frame):
+    signal.signal(number, signal.SIG_DFL)
+    raise PreemptedError
+
+
+def test_an_exception_from_the_jobs_signal_handler_reaches_its_loop(model, optimizer, watch, monkeypatch):
+    watch(model, optimizer)
+    signal.signal(signal.SIGUSR1, preempt)
+    monkeypatch.setattr(Parameters, "refresh", lambda self: signal.raise_signal(signal.SIGUSR1))
+    with pytest.raises(PreemptedError):
+        loss_of(model).backward()
+
+
+def test_a_closed_standard_error_does_not_end_the_job(collector, run):
+    script = """
+        import sys, gradvitals
+        with gradvitals.Agent(sys.argv[1], endpoint=sys.argv[2]) as agent:
+            sys.stderr.close()
+            agent.publish(0, {"w": "text"})
+    """
+    run_script(script, run, collector.endpoint)
+    assert collector.metrics(run)["unobserved_gradients_total"] == 1
+
+
+def test_forked_data_workers_come_and_go_and_memory_stays_flat(model, optimizer, watch, outcome):
+    monitor = watch(model, optimizer)
+    loader = torch.utils.data.DataLoader(torch.randn(500, 8), num_workers=2, multiprocessing_context="fork")
+    objects = []
+    for _ in range(3):
+        for batch in loader:
+            optimizer.zero_grad()
+            model(batch).square().sum().backward()
+            optimizer.step()
+        monitor.audit()
+        gc.collect()
+        objects.append(len(gc.get_objects()))
+    assert objects[2] - objects[1] < 250  # half an object for each step
+    assert outcome(monitor)["statistics"]["total_updates"] == 1500

@@ -8,7 +8,19 @@ from gradvitals_collector import hub as hub_module
 from gradvitals_collector.metrics import Snapshot
 from gradvitals_collector.report import to_json
 from gradvitals_protocol.codec import encode
-from gradvitals_protocol.messages import Ack, Chunk, Facts, Layout, Refusal, Restart, Step, Welcome
+from gradvitals_protocol.messages import (
+    PLAIN,
+    Ack,
+    Chunk,
+    Evidence,
+    Facts,
+    Layout,
+    Placement,
+    Refusal,
+    Restart,
+    Step,
+    Welcome,
+)
 from wire import Peer, new_hub
 
 ONE = {"w": [1.0]}
@@ -52,8 +64,11 @@ BAD = {
     "unknown state": lambda step: [dataclasses.replace(step, states=b"\x09")],
     "negative step": lambda step: [dataclasses.replace(step, facts=Facts(-1))],
     "zero scale": lambda step: [dataclasses.replace(step, facts=Facts(1, loss_scale=0.0, scaled=True))],
-    "repeated name": lambda step: [Layout(["w", "w"], [None] * 2, [None] * 2, [False] * 2)],
-    "control character": lambda step: [Layout(["\x1b[2J"], [None], [None], [False])],
+    "repeated name": lambda step: [Layout(["w", "w"], [None] * 2, [None] * 2, [PLAIN] * 2)],
+    "control character": lambda step: [Layout(["\x1b[2J"], [None], [None], [PLAIN])],
+    "shard out of range": lambda step: [Layout(["w"], [None], [None], [Placement(2, 2)])],
+    "weights of no parameter": lambda step: [dataclasses.replace(step, evidence=Evidence([], 0, [1], bytes(64)))],
+    "ragged term": lambda step: [dataclasses.replace(step, evidence=Evidence(terms=[b"123"]))],
     "wrong direction": lambda step: [Welcome("x")],
 }
 

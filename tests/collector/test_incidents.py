@@ -27,10 +27,10 @@ def test_a_healthy_run_says_nothing(peer):
 
 
 def test_one_cause_is_one_incident_that_says_what_where_and_since_when(peer):
-    peer.publish(6, GOOD)
+    peer.publish(6, GOOD | {"b.w": [1, 2, 3]})
     peer.publish(7, {"a.w": [1.0], "b.w": [nan, inf, 1]}, forward_finite=True, batch="shard-3")
     for step in range(8, 100):
-        peer.publish(step, {"a.w": [nan], "b.w": [nan]}, loss=nan)
+        peer.publish(step, {"a.w": [nan], "b.w": [nan] * 3}, loss=nan)
     assert peer.report()["incidents"] == [
         {
             "kind": "non_finite",
@@ -126,3 +126,24 @@ def test_a_shape_that_changes_is_a_tensor_conflict(peer):
         ("dtype", ["float32", "float64"]),
         ("shape", ["[1]", "[2]"]),
     ]
+
+
+def test_routine_skips_do_not_keep_a_page_alive_or_hide_the_next(peer):
+    play(peer, "b" + ("g" * 14 + "s") * 4 + "b", loss_scale=1024.0)
+    assert peer.incidents("severity", "step", "last_step") == [
+        ("critical", 0, 0),
+        ("info", 30, 60),
+        ("critical", 61, 61),
+    ]
+
+
+def test_each_cause_of_a_gap_is_told_and_an_unread_step_is_not_called_clean(peer):
+    peer.sequence += 3
+    peer.publish(41003, {"w": np.arange(2)})
+    peer.publish(41004, {"w": np.arange(2), "b": [nan]})
+    assert peer.incidents("kind", "step") == [
+        ("monitoring_gap", 41000),
+        ("monitoring_gap", 41003),
+        ("non_finite", 41004),
+    ]
+    assert "no clean step before it" in peer.incidents("message")[2][0]

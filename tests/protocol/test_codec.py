@@ -28,11 +28,13 @@ EXAMPLES = [
     m.Verdict(1, AUDIT, [INCIDENT]),
     m.Restart(),
     m.Refusal("no"),
+    m.Notice(3, "unseen"),
+    m.Step(2, m.Facts(0), b"\0", None, bytes(8), m.Evidence([1.0, math.inf], 2, [0], bytes(64), [b"", bytes(8)])),
 ]
 
 
 def test_every_message_survives_the_trip():
-    layout = m.Layout(["w", "b"], ["[2]", None], ["float32", None], [True, False])
+    layout = m.Layout(["w", "b"], ["[2]", None], ["float32", None], [m.PLAIN, m.Placement(1, 2, 0, 1, 2)])
     *others, decoded = decode(encode([*EXAMPLES, layout]))
     assert others == EXAMPLES
     assert repr(decoded) == repr(layout)

@@ -54,6 +54,21 @@ def run_script(source, *arguments, **environment):
     return result
 
 
+def torchrun(ranks, *arguments, **environment):
+    address = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *address, *arguments]
+    environment |= {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT / "tests/support")}
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("GRADVITALS_")}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, env=inherited | environment, **pipes) as process:
+        try:
+            output = process.communicate()
+        finally:
+            process.terminate()  # it then stops its ranks
+    assert process.returncode == 0, output[1][-6000:]
+    return subprocess.CompletedProcess(command, 0, *output)
+
+
 def has_ended(process):
     try:
         return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE

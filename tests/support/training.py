@@ -23,3 +23,20 @@ def true_norm(model, scale=1.0):
 
 def weight_bytes(model):
     return b"".join(p.detach().clone().view(torch.uint8).numpy().tobytes() for p in model.parameters())
+
+
+def train(model, optimizer, steps, after_backward=lambda step: None, micro_batches=lambda step: 1):
+    norms = []
+    for step in range(steps):
+        optimizer.zero_grad()
+        for _ in range(micro_batches(step)):
+            loss_of(model).backward()
+        norms.append(true_norm(model))
+        after_backward(step)
+        optimizer.step()
+    return norms
+
+
+def scale_data(model, factor):
+    for parameter in model.parameters():
+        parameter.grad.data.mul_(factor)

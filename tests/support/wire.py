@@ -9,7 +9,7 @@ from gradvitals_collector.report import report
 from gradvitals_kernels.spans import CODE, locate
 from gradvitals_kernels.summary import summarize_spans
 from gradvitals_protocol.codec import encode
-from gradvitals_protocol.messages import Facts, Hello, Layout, Query, Step
+from gradvitals_protocol.messages import Facts, Hello, Layout, Placement, Query, Step
 
 _streams = itertools.count()
 
@@ -19,9 +19,24 @@ def new_hub():
 
 
 class Peer:
-    def __init__(self, hub, run="run", rank=0, world_size=1, *, sharded=(), whole=False, version="1", now_s=0.0):
+    def __init__(
+        self,
+        hub,
+        run="run",
+        rank=0,
+        world_size=1,
+        *,
+        sharded=(),
+        placements=None,
+        whole=False,
+        model=None,
+        version="1",
+        now_s=0.0,
+    ):
         number = next(_streams)
-        self.hub, self.sharded, self.whole, self.now_s = hub, sharded, whole, now_s
+        self.hub, self.whole, self.model, self.now_s = hub, whole, model, now_s
+        self.placements = dict.fromkeys(sharded, Placement(rank, 0)) | (placements or {})
+        self.default = Placement(group=0 if whole else None)  # as under DDP
         self.hello = Hello(run, f"stream{number}", float(number), rank, world_size, f"node-{rank}", version, 0)
         self.sequence = 0
         self.connect()
@@ -34,18 +49,19 @@ class Peer:
     def send(self, *messages):
         self.replies += self.hub.receive(self.address, encode(messages), self.now_s).get(self.address, [])
 
-    def messages(self, step, gradients, **facts):
+    def messages(self, step, gradients, evidence=None, **facts):
         arrays = [np.array(g, np.float32) if isinstance(g, list) else g for g in gradients.values()]
         shapes = [None if a is None else str(list(a.shape)) for a in arrays]
-        dtypes = [None if a is None else str(a.dtype) for a in arrays]
-        layout = Layout(list(gradients), shapes, dtypes, [name in self.sharded for name in gradients], self.whole)
+        dtypes = [None if a is None else str(a.dtype).removeprefix("torch.") for a in arrays]
+        placements = [self.placements.get(name, self.default) for name in gradients]
+        layout = Layout(list(gradients), shapes, dtypes, placements, self.whole, self.model)
         spans = locate(arrays)
         states, table = spans.rows[:, CODE].astype(np.int8).tobytes(), summarize_spans(spans).table.tobytes()
         self.sequence += 1
-        return layout, Step(self.sequence, Facts(step, **facts), states, table, None)
+        return layout, Step(self.sequence, Facts(step, **facts), states, table, None, evidence)
 
-    def publish(self, step, gradients, **facts):
-        self.send(*self.messages(step, gradients, **facts))
+    def publish(self, step, gradients, evidence=None, **facts):
+        self.send(*self.messages(step, gradients, evidence, **facts))
 
     def close(self):
         self.send(Query(1, self.sequence, 0.0, True))

@@ -1,275 +1,310 @@
-"""Decides when to read one optimizer's gradients, so that they are accumulated, unscaled and not yet clipped.
+"""Follows one optimizer's steps, and reads their gradients accumulated, unscaled and not yet clipped.
 
 The reading is taken at the first of torch's clip functions, the scaler's step, and the optimizer's step (after its
-closure's first call). A loop may edit its gradients before any of those. A probe after each backward shows that, as
-does a second reading on a few steps; from then on every step is also read at the end of backward.
+closure's first call). `edits` deals with a loop that changes its gradients before any of those.
 """
 
 import math
 import threading
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
-import torch
-
+from gradvitals.pytorch import internals, placements
+from gradvitals.pytorch.clips import Clip
+from gradvitals.pytorch.closures import watch_closure
+from gradvitals.pytorch.edits import Edits, Shot
+from gradvitals.pytorch.evidence import OwnNorms, Scales, terms_of
 from gradvitals.pytorch.parameters import Parameters
 from gradvitals.pytorch.patches import enter
-from gradvitals.pytorch.probe import Glance, Probe, is_cleared
-from gradvitals.reading import Reading
+from gradvitals.pytorch.probe import Glance, Probe, is_cleared, is_replaced
+from gradvitals.pytorch.step import Reporter, Step
+from gradvitals.pytorch.watch import Watch
 from gradvitals.stream import Stream
-from gradvitals_kernels.formats import ABS_MAX
-from gradvitals_protocol.messages import Facts, Layout
-
-_CROSS_CHECK_EVERY = 256
-_SAME_NORM = 1e-5  # unscaling by a scale that is no power of two rounds each element
-
-
-@dataclass(slots=True)
-class _Shot:
-    layout: Layout
-    reading: Reading
-    scaled: bool  # taken before any unscaling
-
-
-@dataclass(slots=True)
-class _Step:
-    """What has been seen since the last step was committed."""
-
-    facts: Facts
-    backwards: int = 0
-    glance: Glance | None = None  # the gradients as backward, or the scaler, left them
-    early: _Shot | None = None  # at the end of the last backward
-    late: _Shot | None = None  # at the clip or the step
-    edited: bool = False
-    unscaled: bool = False
-    roots_finite: bool | None = None
-    noted: Facts | None = None
+from gradvitals_protocol.messages import EXCLUDED, Evidence, Facts
 
 
 class Capture:
     """The optimizer's hooks own this, and it holds the model and the optimizer weakly, so it keeps neither alive."""
 
-    def __init__(self, stream: Stream, parameters: Parameters, optimizer: torch.optim.Optimizer, step: int) -> None:
-        self.stream = stream
-        self._parameters, self._probe = parameters, Probe()
+    def __init__(self, watch: Watch, stream: Stream, parameters: Parameters, optimizer: Any, step: int) -> None:
+        self.stream, self.parameters, self.own = stream, parameters, OwnNorms()
+        self.stepped_at = 0  # by the watch's count of backwards
+        self._step = Step(Facts(step))
+        self._watch, self._probe, self._edits = watch, Probe(), Edits()
+        self._scales = Scales(stream.settings.world_size) if stream.settings.world_size > 1 else None
         self._optimizer = weakref.ref(optimizer)
         self._thread = threading.get_ident()  # another thread's backward is another model's
-        self._step = _Step(Facts(step))
-        self._steps_done = self._next_cross_check = 0
-        self._loop_edits = False
-        self._fewest_backwards = 0
-        self._in_update = self._in_scaler_step = self._in_repeated_closure = self._skip_was_noted = False
+        self._before_backward: Glance = []
+        self._clip: Clip | None = None
+        self._clip_thread = 0
+        self._in_update = self._in_scaler_step = self._in_repeated_closure = False
+        self._in_fsdp_backward = False
+        self._reporter = Reporter(stream, parameters, self._edits, self.own)
+
+    def __del__(self) -> None:
+        if self.is_live and (self._step.backwards or self._watch.unused_note):  # a function that returns at its NaN
+            self.stream.do_in_background(self.finish)
+
+    @property
+    def is_live(self) -> bool:
+        return self.stream.is_live
+
+    @property
+    def has_gradient(self) -> bool:
+        return bool(self._step.backwards or self._step.late)
 
     # The loop's events, in the order that a step meets them. Each comes through `patches.enter`.
 
+    def meet_wrapper(self, wrapper: Any) -> None:
+        self.parameters.meet(wrapper)
+
     def before_backward(self) -> None:
-        step = self._step
-        if step.late is not None and self._is_our_backward():
-            step.glance = self._probe.glance()
-            if is_cleared(step.glance) and not step.late.reading.is_finite():
-                self._commit(skipped=True)  # the loop saw the clip's norm, and threw the step away
-
-    def after_backward(self, roots: Any) -> None:
-        if not self._is_our_backward():
+        if self._in_repeated_closure or threading.get_ident() != self._thread:
             return
-        step = self._step
-        if not step.backwards:
-            self._parameters.refresh()
-        self._probe.choose(self._parameters.tensors)
-        glance = self._probe.glance()
-        if step.late is not None and glance == step.glance:
-            return  # it was another model's backward
-        step.backwards += 1
-        step.glance, step.early, step.late = glance, None, None
-        step.edited = step.unscaled = step.facts.clipped = self._skip_was_noted = False
-        if step.roots_finite is not False:
-            step.roots_finite = _are_finite(roots)
-        if (
-            self._loop_edits or self._steps_done >= self._next_cross_check
-        ) and step.backwards >= self._fewest_backwards:
-            step.early = self._shoot()
+        glance = self._before_backward = self._probe.glance()
+        if self._step.glance is not None and glance != self._step.glance and is_cleared(glance):
+            self._discard()
+        if self.parameters.ddps:
+            self.own.arm(self.parameters)
 
-    def note(self, loss: Any, batch: object, skipped: bool, loss_scale: Any) -> None:
-        self._skip_was_noted = False
-        self._step.noted = self._step.noted or Facts(0)
-        self.stream.describe(self._step.noted, loss, loss_scale, batch)
-        if skipped:
-            self._commit(skipped=True)
-            self._skip_was_noted = True
+    def in_fsdp1_backward(self, wrapper: Any, handle: Any) -> None:
+        self.parameters.meet(wrapper)
+        tensors, gradient = internals.fsdp1_backward(wrapper, handle)
+        if self._holds_any(tensors):
+            self._in_fsdp_backward = True
+            if gradient is not None:
+                self.own.add([gradient], placements.lowest_rank(wrapper.process_group))
 
-    def before_unscale(self, optimizer: object, scale: torch.Tensor | None, unscaled: bool) -> None:
-        if self._is_ours(optimizer) and not self._in_scaler_step and scale is not None:
-            self._step.facts.loss_scale = self.stream.number("the loss scale", scale)
+    def in_fsdp2_backward(self, group: Any) -> None:
+        """With gradient sync off, nothing shows in `.grad`."""
+        self._in_fsdp_backward |= self._holds_any(internals.fsdp2_parameters(group.fsdp_params))
+
+    def before_fsdp2_reduction(self, fsdp_params: list[Any], gradients: list[Any]) -> None:
+        pairs = zip(internals.fsdp2_parameters(fsdp_params), gradients, strict=True)
+        if ours := [gradient for parameter, gradient in pairs if id(parameter) in self.parameters.ids]:
+            self.own.add(ours, self.parameters.meshes.lowest_rank(internals.fsdp2_mesh(fsdp_params)))
+
+    def after_backward(self, root: Any) -> None:
+        if self._in_repeated_closure or threading.get_ident() != self._thread or self.parameters.is_staged:
+            return
+        step, reduced = self._step, self.own.end_reduction()
+        glance = self._glance_at_new_gradients()
+        in_fsdp, self._in_fsdp_backward = self._in_fsdp_backward, False
+        if in_fsdp or reduced or (glance != self._before_backward and any(glance)):
+            step.loss.add(root)
+        else:  # another model's backward, unless it reached only gradients that the probe does not look at
+            if any(glance):
+                step.loss.add(None)
+            if step.late is not None or glance != step.glance or not step.backwards:
+                step.glance = glance if step.glance is None else step.glance
+                return
+        self._settle(glance, reduced)
+
+    def after_stage_forward(self, schedule: Any, stage: Any) -> None:
+        if stage.is_last and self.parameters.is_staged and (loss := internals.pipeline_loss(schedule)) is not None:
+            self._step.loss.add(loss)
+
+    def after_stage(self, stage: Any) -> None:
+        """A pipeline divides its gradients by the count of micro-batches, so its backward ends only here."""
+        if self.parameters.is_staged:
+            self._settle(self._glance_at_new_gradients(), self.own.end_reduction() or self._step.reduced)
+
+    def noted(self) -> None:
+        self._step.is_spent = False
+
+    def skip(self) -> None:
+        self._commit(skipped=True)
+        self._step.is_spent, self._step.glance = True, self._probe.glance()  # the loop may call `step` all the same
+
+    def before_unscale(self, optimizer: object, scaler: Any) -> None:
+        if self._is_ours(optimizer) and not self._in_scaler_step:
+            scale, _ = internals.scaler_state(scaler, optimizer)
+            self._step.facts.loss_scale = None if scale is None else self.stream.number("the loss scale", scale)
             self._look_for_edit()
 
     def after_unscale(self, optimizer: object) -> None:
         if self._is_ours(optimizer):
             self._step.unscaled = True
-            if self._step.glance is not None and self._step.late is None:
+            if self._step.glance is not None:
                 self._step.glance = self._probe.glance()
 
     def before_clip_by_norm(self, parameters: list[Any], max_norm: Any, total_norm: Any) -> None:
-        if self._read_for_clip(parameters) and (total := self.stream.number("the clip's norm", total_norm)) is not None:
-            self._step.facts.clipped |= total > float(max_norm)
+        if clip := self._begin_clip(parameters):
+            clip.by_norm(max_norm, total_norm)
 
     def before_clip_by_value(self, parameters: list[Any], clip_value: Any) -> None:
-        if (shot := self._read_for_clip(parameters)) and not self._step.facts.clipped:
-            positions = self._parameters.positions
-            clipped = [positions[key] for key in map(id, parameters) if key in positions]
-            self._step.facts.clipped = bool(shot.reading.summaries().table[clipped, ABS_MAX].max() > float(clip_value))
+        if clip := self._begin_clip(parameters):
+            clip.by_value(clip_value)
 
-    def before_scaler_step(self, optimizer: object, scale: torch.Tensor | None, unscaled: bool) -> None:
-        self._in_scaler_step = False
+    def before_fsdp1_clip(self, wrapper: Any) -> None:
+        self.before_clip_by_norm(list(wrapper.parameters()), None, None)
+
+    def after_clip(self, wrapper: object = None) -> None:
+        if self._clip is not None and threading.get_ident() == self._clip_thread:
+            clip, self._clip, self._step.glance = self._clip, None, self._probe.glance()
+            clip.finish()
+
+    def before_scaler_step(self, optimizer: object, scaler: Any) -> None:
         if self._is_ours(optimizer):
-            if unscaled and not self._step.unscaled:  # by a subclass's own method
+            self._in_scaler_step = False
+            if internals.scaler_state(scaler, optimizer)[1] and not self._step.unscaled:  # by a subclass's own method
                 self._step.unscaled = True
                 self._read().scaled = False
-            self.before_unscale(optimizer, scale, unscaled)
+            self.before_unscale(optimizer, scaler)
             self._read()
-            self._in_scaler_step, self._step.facts.skipped = True, True  # until the optimizer's step says otherwise
+            self._in_scaler_step = True
 
     def before_step(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not self.stream.is_live or self._skip_was_noted:
+        if not self.is_live:
             return None
         # A fused optimizer is called even after an overflow, and skips by itself.
         found_inf = getattr(optimizer, "found_inf", None) if self._in_scaler_step else None
         self._step.facts.skipped = found_inf is not None and bool(self.stream.number("found_inf", found_inf))
-        self._in_update = True
-        if callable(kwargs.get("closure")):
-            return args, kwargs | {"closure": self._watch(kwargs["closure"])}
-        if len(args) > 1 and callable(args[1]):
-            return (args[0], self._watch(args[1]), *args[2:]), kwargs
-        self._read()
+        self._step.facts.learning_rate = self._reporter.learning_rate(optimizer)
+        self._in_update = self._watch.in_update = True
+        if (len(args) > 1 or kwargs) and (watched := watch_closure(args, kwargs, self._call_closure)):
+            return watched
+        self._read_for_update()
         return None
 
     def after_step(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._skip_was_noted = False
         if self._in_update:  # the hooks fire twice for a subclass that calls `super().step()`
             self._commit(skipped=self._step.facts.skipped)
 
     def after_scaler_step(self, optimizer: object) -> None:
-        if self._in_scaler_step and not self._skip_was_noted:
+        if self._in_scaler_step and self._is_ours(optimizer):
             self._commit(skipped=True)
-        self._in_scaler_step = False
 
     def finish(self) -> None:
         """A job that stops at its NaN, before the update, still reports it."""
-        if self.stream.is_live and self._step.backwards and not self._read().reading.is_finite():
+        step, note = self._step, self._watch.unused_note
+        if not self.is_live or step.is_spent:
+            return
+        losses = step.loss.value(step.facts.loss_scale), note and note.loss
+        has_bad_loss = not all(math.isfinite(loss or 0) for loss in losses)
+        if self.has_gradient and (not self._read().reading.is_finite() or has_bad_loss):
+            self._commit(skipped=True)
+        elif has_bad_loss:  # it stopped before backward, so any gradients are the last step's
+            shot = self._read()
+            shot.reading = shot.reading.marked(range(len(shot.layout.names)), EXCLUDED)
             self._commit(skipped=True)
 
-    # Reading and committing.
+    # Reading.
 
     def _is_ours(self, optimizer: object) -> bool:
         """A scaler may be handed a wrapper around the optimizer."""
         ours = self._optimizer()
         return ours is not None and getattr(optimizer, "param_groups", None) is ours.param_groups
 
-    def _is_our_backward(self) -> bool:
-        return not self._in_repeated_closure and threading.get_ident() == self._thread
+    def _holds_any(self, tensors: list[Any]) -> bool:
+        return not self._in_repeated_closure and not self.parameters.ids.isdisjoint(map(id, tensors))
 
-    def _watch(self, closure: Callable[..., Any]) -> Callable[..., Any]:
+    def _glance_at_new_gradients(self) -> Glance:
+        if not self._step.backwards:
+            self.parameters.refresh()
+        self._probe.choose(self.parameters.tensors)
+        return self._probe.glance()
+
+    def _settle(self, glance: Glance, reduced: bool) -> None:
+        """Backward has ended, and whatever was read before it is out of date."""
+        step = self._step
+        step.backwards += 1
+        step.glance, step.early, step.late, step.reduced = glance, None, None, reduced
+        step.edited = step.replaced = step.unscaled = step.is_spent = step.facts.clipped = False
+        self._reporter.has_seen_gradient = True
+        if self._edits.wants_reading(step.backwards) and not self.parameters.has_copies:
+            step.early = self._shoot()
+
+    def _call_closure(self, calls: int, closure: Callable[[], Any]) -> Any:
         """A line search calls the closure again at trial weights. The first call's gradient is the step's."""
-        calls = 0
+        self._in_repeated_closure = calls > 1
+        try:
+            loss = closure()
+        finally:
+            self._in_repeated_closure = False
+        if calls == 1:
+            enter(self._read_for_update)
+        return loss
 
-        def watched(*args: Any, **kwargs: Any) -> Any:
-            nonlocal calls
-            calls += 1
-            self._in_repeated_closure = calls > 1
-            try:
-                loss = closure(*args, **kwargs)
-            finally:
-                self._in_repeated_closure = False
-            if calls == 1:
-                enter(self._read)
-            return loss
-
-        return watched
-
-    def _read_for_clip(self, parameters: list[Any]) -> _Shot | None:
-        if self._in_repeated_closure:
+    def _begin_clip(self, clipped: list[Any]) -> Clip | None:
+        step = self._step
+        if step.late is None and not step.backwards:
+            self.parameters.refresh()
+        if not self._holds_any(clipped):
             return None
-        if self._step.late is None and not self._step.backwards:
-            self._parameters.refresh()
-        return None if self._parameters.positions.keys().isdisjoint(map(id, parameters)) else self._read()
+        if step.late is not None and is_replaced(step.glance or [], self._probe.glance()):
+            self._discard()  # a loop that assigns its gradients did not step on the last ones
+        self._clip_thread = threading.get_ident()
+        self._clip = Clip(self.parameters, clipped, self._read().reading, self._step.facts)
+        return self._clip
 
-    def _read(self) -> _Shot:
+    def _read_for_update(self) -> None:
+        """An edit since the clip changes no figure, unless it put a NaN in or took one out."""
         step = self._step
         if step.late is None:
-            if not step.backwards:
-                self._parameters.refresh()
+            self._read()
+        elif step.glance is not None and self._probe.glance() != step.glance:
+            applied, step.facts.clip_factor = self._shoot(), None
+            if applied.reading.is_finite():
+                step.facts.repaired = not step.late.reading.is_finite()
+            elif step.late.reading.is_finite():
+                step.early, step.late = None, applied
+
+    def _read(self) -> Shot:
+        step = self._step
+        if step.late is None:
             self._look_for_edit()
+            if not step.backwards:
+                step.glance = self._glance_at_new_gradients()
             step.late = self._shoot()
+            if self._scales:  # before the update, when no rank can still be gathering its weights
+                step.evidence = Evidence()
+                self._scales.weigh(self.parameters, step.facts.step, step.evidence)
         return step.late
 
     def _look_for_edit(self) -> None:
         step = self._step
-        if step.late is None and step.glance is not None and self._probe.glance() != step.glance:
-            step.edited = self._loop_edits = True
+        if step.late is None and step.glance is not None and (glance := self._probe.glance()) != step.glance:
+            step.is_spent &= is_cleared(glance)
+            if step.backwards and not self.parameters.has_copies:
+                step.edited = self._edits.loop_edits = True
+                step.replaced |= is_replaced(step.glance, glance)
+            step.glance = glance
 
-    def _shoot(self) -> _Shot:
-        spans, frozen = self._parameters.locate_gradients()
-        layout = self._parameters.layout
-        return _Shot(layout, self.stream.read(spans, layout.names, frozen), scaled=not self._step.unscaled)
+    def _shoot(self) -> Shot:
+        spans, frozen = self.parameters.locate_gradients()
+        layout = self.parameters.layout
+        terms = terms_of(self.parameters) if self.parameters.has_terms else []
+        return Shot(layout, self.stream.read(spans, layout.names, frozen), not self._step.unscaled, terms)
+
+    # Committing.
+
+    def _discard(self) -> None:
+        """After a clip, the loop has thrown a step away. Before one, it may only be clearing a GAN's by-product."""
+        late = self._step.late
+        # Ranks must count alike, whichever holds the NaN.
+        if late is not None and (self._scales or len(self._watch.streams) == 1 or not late.reading.is_finite()):
+            self._commit(skipped=True)
+        else:
+            self._step = Step(Facts(self._step.facts.step))
+            self.own.take()
 
     def _commit(self, *, skipped: bool) -> None:
         step = self._step
         try:
-            facts, noted = step.facts, step.noted
-            facts.skipped, facts.forward_finite, by_hand = skipped, step.roots_finite, False
-            if noted is not None:
-                facts.loss, facts.batch = noted.loss, noted.batch
-                if facts.forward_finite is not False and noted.forward_finite is not None:
-                    facts.forward_finite = noted.forward_finite
-                if by_hand := facts.loss_scale is None and noted.loss_scale is not None:
-                    facts.loss_scale = noted.loss_scale
-            shot = self._choose(step, step.late or self._read(), by_hand)
-            facts.scaled = shot.scaled and facts.loss_scale is not None and 0 < facts.loss_scale < math.inf
-            self.stream.submit(shot.layout, facts, shot.reading)
-        except Exception as error:
+            if not step.is_spent:
+                step.facts.skipped = skipped
+                self._read()
+                if step.facts.learning_rate is None:
+                    step.facts.learning_rate = self._reporter.learning_rate(self._optimizer())
+                self._reporter.report(step, self._watch.take_note(self), self._watch.backwards > self.stepped_at)
+        except BaseException as error:
             self.stream.lose_step("error", repr(error))
             raise
         finally:
-            if step.backwards:
-                self._fewest_backwards = min(self._fewest_backwards or step.backwards, step.backwards)
-            self._step, self._thread = _Step(Facts(step.facts.step + 1)), threading.get_ident()
-            self._steps_done += 1
-            self._in_update = self._in_scaler_step = False
-
-    def _choose(self, step: _Step, late: _Shot, scaled_by_hand: bool) -> _Shot:
-        """The early reading if the loop then shrank the gradient, as a clip does. A NaN is reported from either."""
-        early, facts = step.early, step.facts
-        if early is None:
-            if step.edited:
-                facts.edited, late.scaled = True, late.scaled and not scaled_by_hand
-                self.stream.once.warn("edit", _EDITED.format(run=self.stream.settings.run, step=facts.step))
-            return late
-        before, after = (shot.reading.summaries().total().norm for shot in (early, late))
-        if not math.isfinite(before):
-            return early
-        # Steps 0, 1, 4, 16 and 64, then now and then. A step that overflowed compares nothing, so it does not count.
-        self._next_cross_check = self._steps_done + min(3 * self._steps_done or 1, _CROSS_CHECK_EVERY)
-        if not math.isfinite(after) or math.isclose(before, after, rel_tol=_SAME_NORM * (not scaled_by_hand)):
-            return late
-        if scaled_by_hand:
-            self._loop_edits, late.scaled = True, False
-        before /= facts.loss_scale if facts.loss_scale and not late.scaled else 1
-        if math.isclose(before, after, rel_tol=_SAME_NORM):
-            return early
-        self._loop_edits = True
-        facts.clipped |= after < before
-        return early if after < before or scaled_by_hand else late
-
-
-_EDITED = (
-    "{run} step {step}: the loop changed its gradients after backward, and this step's figures are from after that. "
-    "Later steps are read at the end of backward too."
-)
-
-
-def _are_finite(roots: Any) -> bool | None:
-    """Whether the loss that backward started from is finite, where that can be seen for free."""
-    if type(roots) is torch.Tensor and roots.is_cpu and roots.numel() == 1 and roots.is_floating_point():
-        return math.isfinite(roots.item())
-    return None
+            self._edits.end_step(step.backwards)
+            self._watch.stepped()
+            self._step, self._thread = Step(Facts(step.facts.step + (not step.is_spent))), threading.get_ident()
+            self._in_update = self._in_scaler_step = self._watch.in_update = False
+            self.stepped_at, self._clip = self._watch.backwards, None

@@ -1,43 +1,60 @@
 """`attach`: watches a PyTorch training loop that stays as it is."""
 
+import hashlib
+import sys
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from gradvitals.client import Client
-from gradvitals.pytorch import patches
+from gradvitals.pytorch import internals, patches
 from gradvitals.pytorch.capture import Capture
 from gradvitals.pytorch.parameters import Parameters
-from gradvitals.settings import DEFAULT_OUTBOX_BYTES, Payload, Settings, whole_number
+from gradvitals.pytorch.watch import Watch
+from gradvitals.settings import DEFAULT_OUTBOX_BYTES, Globs, Payload, Settings, whole_number
 from gradvitals.stream import Stream
 from gradvitals_protocol.limits import MAX_STEP
-from gradvitals_protocol.text import check_run_name
+from gradvitals_protocol.text import check_run_name, clean_name
 
 _MOST_OPTIMIZERS = 32
 
 
 class Monitor(Client):
-    """What `attach` returns. Watching goes on without it, until it is closed or the optimizers are gone."""
+    """What `attach` returns. Watching goes on without it, until it is closed or the model and optimizers are gone."""
 
     def __init__(self, model: torch.nn.Module, optimizers: list[Any], settings: Settings, step: int) -> None:
+        targets = patches.targets(parallel=settings.world_size > 1 or _is_distributed())
         names = [check_run_name(f"{settings.run}.opt{i}" if i else settings.run) for i in range(len(optimizers))]
         tracked = [Parameters(model, optimizers, i, settings) for i in range(len(optimizers))]
-        super().__init__([Stream(replace(settings, run=name), collector_of=settings.run) for name in names])
-        self._captures: weakref.WeakSet[Capture] = weakref.WeakSet()
+        # Another rank, such as another stage of a pipeline, may hold what the globs are meant for.
+        if settings.world_size == 1 and (settings.include or settings.exclude) and not any(p.items for p in tracked):
+            raise ValueError(
+                f"include={list(settings.include)} and exclude={list(settings.exclude)} leave no parameter"
+            )
+        identity = {"code": _script_digest(), "framework": clean_name(f"torch {torch.__version__}")}
+        super().__init__([Stream(replace(settings, run=name), collector_of=settings.run, **identity) for name in names])
+
+        watch = Watch(model, self._streams)
+        self._watch, self._optimizers = weakref.ref(watch), [weakref.ref(optimizer) for optimizer in optimizers]
+        # The model keeps the watch, so that training with another optimizer does not go unnoticed.
+        self._tie = weakref.finalize(model, lambda *kept: None, watch, self)
+        self._tie.atexit = False
         self._handles = []
+        captures = []
         for stream, parameters, optimizer in zip(self._streams, tracked, optimizers, strict=True):
-            capture = Capture(stream, parameters, optimizer, step)
-            self._captures.add(capture)
+            captures.append(capture := Capture(watch, stream, parameters, optimizer, step))
             self._handles += [
-                optimizer.register_step_pre_hook(patches.step_hook(capture.before_step)),
-                optimizer.register_step_post_hook(patches.step_hook(capture.after_step)),
+                optimizer.register_step_pre_hook(patches.hook(capture.before_step)),
+                optimizer.register_step_post_hook(patches.hook(capture.after_step)),
             ]
             stream.before_close = weakref.WeakMethod(capture.finish)
-            weakref.finalize(capture, stream.close_in_background).atexit = False
-            patches.add(capture)
+        watch.captures.update(captures)
+        patches.add([watch, *captures], targets)
 
     @patches.uncompiled
     def note(self, *, loss: Any = None, batch: object = None, skipped: bool = False, loss_scale: Any = None) -> None:
@@ -46,18 +63,28 @@ class Monitor(Client):
         `loss_scale` is for a loop that multiplies its loss by hand. `skipped` ends the step, for a loop that will not
         apply this update.
         """
-        for capture in self._captures:
-            if capture.stream.is_live:
-                patches.enter(capture.note, loss, batch, skipped, loss_scale)
+        if (watch := self._watch()) is not None and watch.is_live:
+            patches.enter(watch.note, loss, batch, skipped, loss_scale)
 
     def close(self, timeout_s: float | None = None) -> None:
-        """Also leaves the optimizers and torch as they were found."""
+        """Also leaves the model, the optimizers and torch as they were found."""
         try:
             super().close(timeout_s)
         finally:
+            for capture in watch.captures if (watch := self._watch()) is not None else ():
+                capture.own.unhook()
             for handle in self._handles:
                 handle.remove()
+            self._tie.detach()
             patches.remove_if_unused()
+
+    def _gives_way_to(self, model: torch.nn.Module, optimizers: list[Any]) -> bool:
+        """As when a notebook's cell is run again, with the same optimizers or new ones in their place."""
+        tie, mine = self._tie.peek(), [reference() for reference in self._optimizers]
+        return tie is not None and tie[0] is model and all(old is None or old in optimizers for old in mine)
+
+
+_asked_for: "weakref.WeakKeyDictionary[Monitor, object]" = weakref.WeakKeyDictionary()
 
 
 def attach(
@@ -68,7 +95,9 @@ def attach(
     step: int = 0,
     endpoint: str | None = None,
     payload: Payload = "auto",
-    sharded: str | Iterable[str] | None = None,
+    include: Globs = None,
+    exclude: Globs = None,
+    sharded: Globs = None,
     outbox_bytes: int = DEFAULT_OUTBOX_BYTES,
 ) -> Monitor:
     """Reports each optimizer step's gradients: accumulated, unscaled and before clipping.
@@ -82,13 +111,29 @@ def attach(
     for one in optimizers or [optimizer]:
         if not isinstance(one, torch.optim.Optimizer):
             raise TypeError(f"optimizer must be a torch.optim.Optimizer or a list of them, got {_shown(one)}")
-    optimizers = [patches.unwrap_optimizer(one) for one in optimizers]
+    optimizers = [internals.unwrap_optimizer(one) for one in optimizers]
     if not len(set(map(id, optimizers))) == len(optimizers) <= _MOST_OPTIMIZERS:
         raise ValueError(f"optimizer must list at most {_MOST_OPTIMIZERS} optimizers, once each, got {len(optimizers)}")
     step = whole_number("step", step, 0, MAX_STEP)
-    settings = Settings.resolve(run, None, None, endpoint, payload, sharded, outbox_bytes)
-    patches.check_torch()
-    return Monitor(model, optimizers, settings, step)
+    settings = Settings.resolve(run, None, None, endpoint, payload, outbox_bytes, include, exclude, sharded)
+    asked = run, settings.endpoint
+    for earlier, asked_then in list(_asked_for.items()):
+        if asked_then == asked and earlier._gives_way_to(model, optimizers):
+            earlier.close()
+    monitor = Monitor(model, optimizers, settings, step)
+    _asked_for[monitor] = asked
+    return monitor
+
+
+def _is_distributed() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
+def _script_digest() -> str | None:
+    with suppress(OSError):  # a notebook has no script
+        script = Path(getattr(sys.modules.get("__main__"), "__file__", None) or "")
+        return hashlib.sha256(script.read_bytes()).hexdigest()[:12] if script.is_file() else None
+    return None
 
 
 def _shown(value: object) -> str:

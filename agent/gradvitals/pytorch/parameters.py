@@ -1,18 +1,26 @@
-"""The parameters of one stream, by the names of the unwrapped model, kept up with as the model changes."""
+"""The parameters of one stream and their layout, kept up with as the model changes."""
 
+import hashlib
 import itertools
 import operator
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
+from dataclasses import fields, replace
 from typing import Any
 
 import torch
 
-from gradvitals.layouts import make_layout, with_forms
-from gradvitals.pytorch import patches
+from gradvitals.layouts import make_layout, split_by_hand, with_forms
+from gradvitals.pytorch import internals
+from gradvitals.pytorch.inventory import Inventory, Item
+from gradvitals.pytorch.placements import MeshReader, Spread
 from gradvitals.settings import Settings
 from gradvitals_kernels.spans import CODE, LENGTH, Spans, locate
 from gradvitals_protocol.limits import MAX_PARAMETERS
+from gradvitals_protocol.messages import PLAIN, Layout
+from gradvitals_protocol.text import counted
+
+_UNDECLARED = Spread(PLAIN, 1)
 
 
 class Parameters:
@@ -21,29 +29,72 @@ class Parameters:
     def __init__(
         self, model: torch.nn.Module, optimizers: Sequence[torch.optim.Optimizer], index: int, settings: Settings
     ) -> None:
-        self._model = weakref.ref(model)
+        self.meshes = MeshReader()
+        self.model = weakref.ref(model)
+        # A list of modules made just for `attach` has no other owner.
+        self._container = model if type(model) in (torch.nn.ModuleList, torch.nn.ModuleDict) else None
         self._optimizers = [weakref.ref(optimizer) for optimizer in optimizers]
         self._index, self._settings = index, settings
+        self._wrappers: weakref.WeakSet[Any] = weakref.WeakSet()
         self.layout = make_layout([], settings)
         self._forms: tuple[list[int], list[int]]  # each gradient's length and format, when last seen
-        self._rescan()
+        self._rescan(model)
 
     def refresh(self) -> None:
         """Follows parameters that were replaced, added or removed. A tenth of the cost of `named_parameters`."""
         members = self._members()
-        if len(members) != len(self._seen) or not all(map(operator.is_, members, self._seen)):
-            self._rescan()
+        changed = len(members) != len(self._seen) or not all(map(operator.is_, members, self._seen))
+        if changed and (model := self.model()) is not None:
+            self._rescan(model)
+
+    def meet(self, wrapper: Any) -> None:
+        """Takes account of a DDP, FSDP1 or pipeline stage that may be around these parameters."""
+        if wrapper not in self._wrappers and (model := self.model()) is not None:
+            self._wrappers.add(wrapper)
+            self._rescan(model)
+
+    def positions_of(self, tensors: Sequence[Any]) -> list[int]:
+        wanted = set(map(id, tensors))
+        return [position for position, tensor in enumerate(self.tensors) if id(tensor) in wanted]
 
     def locate_gradients(self) -> tuple[Spans, list[int]]:
-        """The gradients, and the positions of the frozen parameters."""
-        spans = locate([p.grad if p.requires_grad else None for p in self.tensors])
+        """What this rank holds of the gradients, and the positions of the frozen parameters."""
+        gradients: list[Any] = [p.grad if p.requires_grad else None for p in self.tensors]
+        moved = False
+        for i in self._dtensors:
+            if gradients[i] is not None and gradients[i].placements != self._placements[i]:  # a gradient has its own
+                self._placements[i], moved = gradients[i].placements, True
+        for i in self._indirect:
+            gradients[i] = self.gradient_at(i)
+        spans = locate(gradients)
         lengths, codes = spans.cells[LENGTH::3], spans.cells[CODE::3]
         for i in spans.absent:
             lengths[i], codes[i] = self._forms[0][i], self._forms[1][i]
-        if (lengths, codes) != self._forms:  # as after `.half()`, or a lazy module's first forward
+        if moved or (lengths, codes) != self._forms:  # as after `.half()`, or a lazy module's first forward
             self._forms = lengths, codes
             self._describe()
         return spans, [i for i in spans.absent if not self.tensors[i].requires_grad]
+
+    def gradient_at(self, position: int) -> Any:
+        item = self.items[position]
+        if (gradient := item.tensor.grad) is None or not item.tensor.requires_grad:
+            return None
+        if item.part is not None:
+            return gradient[item.part.span] if item.part.original is None else gradient
+        return internals.local_part(gradient) if internals.is_dtensor(gradient) else gradient
+
+    def weights_at(self, position: int) -> Any:
+        """None where they are split in another way than their gradient."""
+        item = self.items[position]
+        if item.part is not None:
+            return internals.fsdp1_weights(item.part.flat).detach()[item.part.span]
+        if not internals.is_dtensor(item.tensor):
+            return item.tensor.detach()
+        pairs = zip(item.tensor.placements, self._placements[position], strict=True)
+        alike = all(
+            weights == gradient or (weights.is_replicate() and gradient.is_partial()) for weights, gradient in pairs
+        )
+        return internals.local_part(item.tensor).detach() if alike else None
 
     def _members(self) -> list[Any]:
         members = list(itertools.chain.from_iterable(self._views))
@@ -52,48 +103,54 @@ class Parameters:
                 members += group["params"]
         return members
 
-    def _rescan(self) -> None:
-        model = self._model()
-        modules = list(model.modules()) if model is not None else []
-        self._views: list[Iterable[Any]] = [view for module in modules for view in patches.members_of(module)]
+    def _rescan(self, model: torch.nn.Module) -> None:
+        inventory = Inventory(model, [reference() for reference in self._optimizers], self._wrappers)
+        self._views = inventory.views
         self._seen = self._members()
-        named: dict[int, tuple[str, torch.Tensor]] = {}
-        for name, parameter in _named_parameters(model, "", set()) if model is not None else ():
-            named.setdefault(id(parameter), (name, parameter))  # a tied parameter counts once
-        owners: dict[int, set[int]] = {}
-        for index, reference in enumerate(self._optimizers):
-            for number, group in enumerate(optimizer.param_groups if (optimizer := reference()) else ()):
-                for place, parameter in enumerate(group["params"]):
-                    owners.setdefault(id(parameter), set()).add(index)
-                    named.setdefault(id(parameter), (f"param_groups.{number}.{place}", parameter))
-        mine = [pair for key, pair in named.items() if self._index in owners.get(key, {0})]
-        if len(mine) > MAX_PARAMETERS:
-            raise ValueError(f"{len(mine):,} parameters are over the limit of {MAX_PARAMETERS:,}")
-        self.tensors = [parameter for _, parameter in mine]
-        self.positions = {id(parameter): position for position, parameter in enumerate(self.tensors)}
-        self._forms = [0] * len(mine), [0] * len(mine)
-        layout = make_layout([name for name, _ in mine], self._settings)
-        if layout.names != self.layout.names:
-            layout.whole = _is_replicated(model) and not any(layout.sharded)
-            self.layout = layout
+        items = [item for item in inventory.items if self._is_mine(item)]
+        if len(items) > MAX_PARAMETERS:
+            raise ValueError(f"{len(items):,} parameters are over the limit of {MAX_PARAMETERS:,}")
+        self.items, self.tensors = items, [item.tensor for item in items]
+        self.ids = set(map(id, self.tensors))
+        self.ddps = [weakref.ref(ddp) for ddp in inventory.ddps]
+        self.orphans = [i for i, item in enumerate(items) if not item.optimizers]
+        self.is_staged = any(item.prefix for item in items)
+        self.has_copies = any(item.is_copy for item in items)
+        self._dtensors = [i for i, tensor in enumerate(self.tensors) if internals.is_dtensor(tensor)]
+        self._placements = {i: self.tensors[i].placements for i in self._dtensors}
+        self._indirect = self._dtensors + [i for i, item in enumerate(items) if item.part is not None]
+        self._forms = [0] * len(items), [0] * len(items)
         self._describe()
 
+    def _is_mine(self, item: Item) -> bool:
+        if internals.is_dtensor(item.tensor) and item.tensor.device_mesh.get_coordinate() is None:
+            return False
+        return self._index in (item.optimizers or {0}) and self._settings.is_chosen(item.name)
+
     def _describe(self) -> None:
-        self.layout = with_forms(self.layout, [None if torch.nn.parameter.is_lazy(p) else p for p in self.tensors])
+        """Keeps the same layout for as long as it is true, so that it is not sent again."""
+        settings, items = self._settings, self.items
+        spreads = [item.spread or _UNDECLARED for item in items]
+        for i, placements in self._placements.items():
+            spreads[i] = self.meshes.spread(self.tensors[i].device_mesh, placements) or _UNDECLARED
+        by_hand = [settings.is_sharded(item.name) for item in items]
+        layout = make_layout([item.prefix + item.name for item in items], settings)
+        common = [name for name, own in zip(layout.names, by_hand, strict=True) if not own]
+        layout = replace(
+            with_forms(layout, [_form_of(item) for item in items]),
+            placements=[
+                split_by_hand(spread.placement, settings) if own else spread.placement
+                for spread, own in zip(spreads, by_hand, strict=True)
+            ],
+            whole=not any(by_hand) and any(spread.ranks == settings.world_size > 1 for spread in spreads),
+            model=f"{counted(len(common), 'parameter')} ({hashlib.sha256(repr(common).encode()).hexdigest()[:8]})",
+        )
+        self.has_terms = any(placement.terms > 1 for placement in layout.placements)
+        if any(getattr(layout, field.name) != getattr(self.layout, field.name) for field in fields(Layout)):
+            self.layout = layout
 
 
-def _named_parameters(module: torch.nn.Module, prefix: str, visited: set[int]) -> Iterator[tuple[str, torch.Tensor]]:
-    while (inner := patches.unwrap(module)) is not module:
-        module = inner
-    if id(module) not in visited:
-        visited.add(id(module))
-        yield from ((prefix + name, parameter) for name, parameter in module.named_parameters(recurse=False))
-        for name, child in module.named_children():
-            yield from _named_parameters(child, f"{prefix}{name}.", visited)
-
-
-def _is_replicated(model: torch.nn.Module | None) -> bool:
-    """Whether DDP keeps the whole model's gradient the same on every rank."""
-    while model is not None and not isinstance(model, torch.nn.parallel.DistributedDataParallel):
-        model = inner if (inner := patches.unwrap(model)) is not model else None
-    return model is not None and model.process_group.size() == torch.distributed.get_world_size()
+def _form_of(item: Item) -> tuple[Any, Any]:
+    if torch.nn.parameter.is_lazy(item.tensor):
+        return None, None
+    return (item.tensor if item.part is None else item.part).shape, item.tensor.dtype

@@ -1,4 +1,4 @@
-"""Wraps torch's backward, clip functions and loss scaler while any capture is live. All private torch APIs are here.
+"""Wraps torch's backward, clip functions, loss scalers and reductions while anything listens, and passes events on.
 
 Wrapping backward costs the same for any number of parameters, where hooks cost a microsecond each, and it survives
 parameters being replaced. It also returns after DDP's reduction and after nested backwards.
@@ -7,26 +7,29 @@ parameters being replaced. It also returns after DDP's reduction and after neste
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from collections.abc import Callable
+from typing import Any, Protocol, TypeVar, cast
 
 import torch
-from torch._C._dynamo.eval_frame import get_eval_frame_callback
-from torch._dynamo.eval_frame import skip_code
-from torch.amp.grad_scaler import GradScaler, OptState
 from torch.compiler import is_dynamo_compiling
-from torch.nn.utils import clip_grad
 
 from gradvitals.log import swallow
-
-if TYPE_CHECKING:
-    from gradvitals.pytorch.capture import Capture
+from gradvitals.pytorch import internals
+from gradvitals.pytorch.internals import backward_id, is_near_compiler, skip_code
 
 Call = Callable[..., Any]
 F = TypeVar("F", bound=Call)
 
+
+class Listener(Protocol):
+    """Hears each event that it has a method for."""
+
+    @property
+    def is_live(self) -> bool: ...
+
+
 _lock = threading.RLock()
-_captures: tuple["weakref.ref[Capture]", ...] = ()
+_listeners: tuple["weakref.ref[Listener]", ...] = ()
 _installed: dict[tuple[Any, str], tuple[Call, Call]] = {}  # the original and its wrapper
 
 
@@ -36,7 +39,7 @@ def uncompiled(function: F, *, recursive: bool = True) -> F:
 
 def enter(handler: Call, *arguments: Any) -> Any:
     """The one way from the training loop into a capture: no error gets out, and torch.compile does not get in."""
-    if is_dynamo_compiling() or get_eval_frame_callback() is not None:
+    if is_near_compiler():
         return _enter_uncompiled(handler, *arguments)  # too slow to take when nothing is being compiled
     try:
         return handler(*arguments)
@@ -45,62 +48,29 @@ def enter(handler: Call, *arguments: Any) -> Any:
         return None
 
 
-def step_hook(handler: Call) -> Call:
+def hook(handler: Call) -> Call:
     return functools.partial(enter, handler)
 
 
-def version_of(tensor: torch.Tensor) -> int:
-    """Rises with most in-place edits, but not with those made through `.data`."""
-    try:
-        return tensor._version
-    except RuntimeError:  # made in inference mode
-        return 0
-
-
-def members_of(module: torch.nn.Module) -> list[Iterable[Any]]:
-    """Live views of a module's own parameters and children."""
-    return [module._parameters.values(), module._modules.values()]
-
-
-def unwrap(module: torch.nn.Module) -> torch.nn.Module:
-    """The module inside one layer of torch.compile, DDP or DataParallel, or else the module itself."""
-    if isinstance(module, torch.nn.parallel.DistributedDataParallel | torch.nn.DataParallel):
-        inner: torch.nn.Module = module.module
-        return inner
-    return module.get_submodule("_orig_mod") if "_orig_mod" in module._modules else module
-
-
-def unwrap_optimizer(optimizer: Any) -> Any:
-    """Wrappers such as Accelerate's subclass `Optimizer` but have no hooks of their own."""
-    while "_optimizer_step_pre_hooks" not in vars(optimizer):
-        if not isinstance(inner := getattr(optimizer, "optimizer", None), torch.optim.Optimizer):
-            raise TypeError(f"optimizer takes no step hooks; pass the one inside this {type(optimizer).__name__}")
-        optimizer = inner
-    return optimizer
-
-
-def _live() -> list["Capture"]:
-    return [capture for reference in _captures if (capture := reference()) is not None and capture.stream.is_live]
-
-
 def _tell(event: str, *arguments: Any) -> None:
-    for reference in _captures:
-        if (capture := reference()) is not None and capture.stream.is_live:
-            enter(getattr(capture, event), *arguments)
+    for reference in _listeners:
+        if (handler := getattr(listener := reference(), event, None)) and listener and listener.is_live:
+            enter(handler, *arguments)
 
 
 _enter_uncompiled = uncompiled(enter)
-for _function in (enter, _tell):
+for _function in (enter, _tell, is_near_compiler):
     skip_code(_function.__code__)
 
 
 def _wrap_backward(original: Call) -> Call:
     def backward(*args: Any, **kwargs: Any) -> Any:
-        if torch._C._current_graph_task_id() != -1:  # nested, as under reentrant checkpointing
+        if backward_id() != -1:  # nested, as under reentrant checkpointing
             return original(*args, **kwargs)
         _tell("before_backward")
         result = original(*args, **kwargs)
-        _tell("after_backward", args[0] if args else kwargs["tensors"])
+        weights = args[1] if len(args) > 1 else kwargs.get("grad_tensors")
+        _tell("after_backward", (args[0] if args else kwargs["tensors"]) if weights is None else None)
         return result
 
     return uncompiled(backward, recursive=False)
@@ -108,10 +78,13 @@ def _wrap_backward(original: Call) -> Call:
 
 def _wrap_clip_by_norm(original: Call) -> Call:
     def clip(parameters: Any, max_norm: Any, total_norm: Any, *args: Any, **kwargs: Any) -> Any:
-        if not is_dynamo_compiling():  # there, the clip shows as an edit instead
-            parameters = _listed(parameters)
-            _tell("before_clip_by_norm", parameters, max_norm, total_norm)
-        return original(parameters, max_norm, total_norm, *args, **kwargs)
+        if is_dynamo_compiling():  # there, the clip shows as an edit instead
+            return original(parameters, max_norm, total_norm, *args, **kwargs)
+        parameters = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
+        _tell("before_clip_by_norm", parameters, max_norm, total_norm)
+        result = original(parameters, max_norm, total_norm, *args, **kwargs)
+        _tell("after_clip")
+        return result
 
     skip_code(clip.__code__)
     return clip
@@ -119,26 +92,24 @@ def _wrap_clip_by_norm(original: Call) -> Call:
 
 def _wrap_clip_by_value(original: Call) -> Call:
     def clip(parameters: Any, clip_value: Any, *args: Any, **kwargs: Any) -> Any:
-        if not is_dynamo_compiling():
-            parameters = _listed(parameters)
-            _tell("before_clip_by_value", parameters, clip_value)
-        return original(parameters, clip_value, *args, **kwargs)
+        if is_dynamo_compiling():
+            return original(parameters, clip_value, *args, **kwargs)
+        parameters = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
+        _tell("before_clip_by_value", parameters, clip_value)
+        result = original(parameters, clip_value, *args, **kwargs)
+        _tell("after_clip")
+        return result
 
     skip_code(clip.__code__)
     return clip
 
 
-def _listed(parameters: Any) -> list[Any]:
-    return [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
-
-
 def _wrap_scaler(before: str, after: str) -> Callable[[Call], Call]:
     def wrap(original: Call) -> Call:
-        def method(self: GradScaler, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        def method(self: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
             if not self.is_enabled():
                 return original(self, optimizer, *args, **kwargs)
-            state = self._per_optimizer_states.get(id(optimizer), {})
-            _tell(before, optimizer, self._scale, state.get("stage") is OptState.UNSCALED)
+            _tell(before, optimizer, self)
             result = original(self, optimizer, *args, **kwargs)
             _tell(after, optimizer)
             return result
@@ -148,41 +119,68 @@ def _wrap_scaler(before: str, after: str) -> Callable[[Call], Call]:
     return wrap
 
 
-# `clip_grad_norm_` looks up its second half at each call, so even a copy imported before `attach` is seen.
-_TARGETS: list[tuple[Any, str, Callable[[Call], Call]]] = [
-    (torch.autograd, "backward", _wrap_backward),
-    (clip_grad, "_clip_grads_with_norm_", _wrap_clip_by_norm),
-    (torch.nn.utils, "clip_grads_with_norm_", _wrap_clip_by_norm),
-    (clip_grad, "clip_grad_value_", _wrap_clip_by_value),
-    (torch.nn.utils, "clip_grad_value_", _wrap_clip_by_value),
-    (GradScaler, "unscale_", _wrap_scaler("before_unscale", "after_unscale")),
-    (GradScaler, "step", _wrap_scaler("before_scaler_step", "after_scaler_step")),
-]
+def _around(before: str | None, after: str | None, told: int = 1) -> Callable[[Call], Call]:
+    """The events get the first `told` arguments."""
+
+    def wrap(original: Call) -> Call:
+        def function(*args: Any, **kwargs: Any) -> Any:
+            if before and not is_dynamo_compiling():
+                _tell(before, *args[:told])
+            result = original(*args, **kwargs)
+            if after and not is_dynamo_compiling():
+                _tell(after, *args[:told])
+            return result
+
+        skip_code(function.__code__)
+        return function
+
+    return wrap
 
 
-def check_torch() -> None:
-    needed = [(owner, name) for owner, name, _ in _TARGETS] + [(torch._C, "_current_graph_task_id")]
-    if missing := [name for owner, name in needed if not hasattr(owner, name)]:
-        raise RuntimeError(f"torch {torch.__version__} is not supported: it has no {', '.join(missing)}")
+_WRAPPERS: dict[str, Callable[[Call], Call]] = {
+    "backward": _wrap_backward,
+    "clip by norm": _wrap_clip_by_norm,
+    "clip by value": _wrap_clip_by_value,
+    "unscale": _wrap_scaler("before_unscale", "after_unscale"),
+    "scaler step": _wrap_scaler("before_scaler_step", "after_scaler_step"),
+    "wrapper made": _around(None, "meet_wrapper"),
+    "wrapper used": _around("meet_wrapper", None),
+    "FSDP1 clip": _around("before_fsdp1_clip", "after_clip"),
+    "FSDP1 backward": _around("in_fsdp1_backward", None, told=2),
+    "FSDP2 backward": _around("in_fsdp2_backward", None),
+    "FSDP2 reduce": _around("before_fsdp2_reduction", None, told=2),
+    "stage loss": _around(None, "after_stage_forward", told=2),
+    "stage done": _around(None, "after_stage"),
+}
 
 
-def add(capture: "Capture") -> None:
-    global _captures
+def targets(*, parallel: bool) -> dict[tuple[Any, str], str]:
+    """Raises if this torch lacks one."""
+    wanted = internals.TARGETS | (internals.PARALLEL_TARGETS if parallel else {})
+    return {internals.resolve(target): kind for target, kind in wanted.items()}
+
+
+def add(listeners: list[Listener], wanted: dict[tuple[Any, str], str]) -> None:
+    global _listeners
     with _lock:
-        _captures = (*map(weakref.ref, _live()), weakref.ref(capture))
-        for owner, name, wrap in _TARGETS:
+        _listeners = tuple(map(weakref.ref, [*_live(), *listeners]))
+        for (owner, name), kind in wanted.items():
             if (owner, name) not in _installed:
                 original = getattr(owner, name)
-                wrapper = functools.update_wrapper(wrap(original), original, updated=())
+                wrapper = functools.update_wrapper(_WRAPPERS[kind](original), original, updated=())
                 _installed[owner, name] = original, wrapper
                 setattr(owner, name, wrapper)
 
 
 def remove_if_unused() -> None:
-    global _captures
+    global _listeners
     with _lock:
-        _captures = tuple(map(weakref.ref, _live()))
-        for (owner, name), (original, wrapper) in [] if _captures else list(_installed.items()):
+        _listeners = tuple(map(weakref.ref, _live()))
+        for (owner, name), (original, wrapper) in [] if _listeners else list(_installed.items()):
             if getattr(owner, name) is wrapper:  # else another library has wrapped ours, which stays, inert
                 setattr(owner, name, original)
                 del _installed[owner, name]
+
+
+def _live() -> list[Listener]:
+    return [listener for reference in _listeners if (listener := reference()) is not None and listener.is_live]

@@ -1,16 +1,19 @@
 """A glance at a few gradients, cheap enough for every backward, that shows whether they have changed since."""
 
 import ctypes
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, strided
 
-from gradvitals.pytorch.patches import version_of
+from gradvitals.pytorch.internals import is_dtensor, local_part, version_of
+from gradvitals_kernels.arrays import has_memory
 
 _Window = ctypes.c_char * 512
 
-Glance = list[tuple[int, Any] | None]  # each sentinel gradient's version, and some of its bytes
+Look = tuple[object, int, Any]  # a tensor's storage, weakly; its version; and some of its bytes
+Glance = list[Look | None]
 
 
 class Probe:
@@ -22,20 +25,33 @@ class Probe:
         """Takes the first and last parameters that have a gradient now, unless the first in use still does."""
         if parameters is not self._chosen_from or not self._sentinels or self._sentinels[0].grad is None:
             live = [p for p in parameters if p.grad is not None]
+            live = [p for p in live if _held(p.grad).numel()] or live  # a rank's shard may be empty
             self._sentinels, self._chosen_from = live[:1] + live[1:][-1:], parameters
 
     def glance(self) -> Glance:
-        glance: Glance = []
-        for parameter in self._sentinels:
-            if (grad := parameter.grad) is None:
-                glance.append(None)
-            elif type(grad) is Tensor and grad.is_cpu and grad.layout is strided and (address := grad.data_ptr()):
-                size = grad.nbytes if grad.is_contiguous() else min(grad.element_size(), grad.nbytes)
-                glance.append((version_of(grad), _Window.from_address(address)[:size]))
-            else:
-                glance.append((version_of(grad), b""))
-        return glance
+        return [None if (grad := parameter.grad) is None else look_at(grad) for parameter in self._sentinels]
+
+
+def _held(tensor: Any) -> Any:
+    return local_part(tensor, wait=False) if is_dtensor(tensor) else tensor
+
+
+def look_at(tensor: Tensor) -> Look:
+    if type(tensor) is not Tensor:
+        tensor = _held(tensor)
+    if tensor.layout is not strided or type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        return None, version_of(tensor), b""
+    window: Any = b""
+    if tensor.is_cpu and has_memory(tensor):
+        size = tensor.nbytes if tensor.is_contiguous() else min(tensor.element_size(), tensor.nbytes)
+        window = _Window.from_address(tensor.data_ptr())[:size]
+    return weakref.ref(tensor.untyped_storage()), version_of(tensor), window
 
 
 def is_cleared(glance: Glance) -> bool:
-    return all(seen is None or (seen[1] and not any(seen[1])) for seen in glance)
+    return all(look is None or (look[2] and not any(look[2])) for look in glance)
+
+
+def is_replaced(before: Glance, now: Glance) -> bool:
+    """Whether the gradients are other tensors now, rather than the same ones edited."""
+    return any(old and new and old[0] != new[0] for old, new in zip(before, now, strict=False))

@@ -1,10 +1,11 @@
 """What a detector sees, and what it says."""
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from gradvitals_collector.auditor import Auditor
 from gradvitals_collector.gather import Rank
 from gradvitals_collector.merge import MergedStep
 from gradvitals_protocol.incidents import Kind, Severity
@@ -12,7 +13,7 @@ from gradvitals_protocol.incidents import Kind, Severity
 
 @dataclass(frozen=True, slots=True)
 class Finding:
-    """Something wrong at one step. Findings of a kind that come close together are one incident."""
+    """Something wrong at one step. Findings of a kind and a cause that come close together are one incident."""
 
     kind: Kind
     severity: Severity
@@ -21,6 +22,8 @@ class Finding:
     where: str | None = None
     rank: int | None = None
     phase: str | None = None
+    cause: Hashable = None
+    corrects: bool = False  # it may know better where and when the open incident began
 
 
 class RunView(Protocol):
@@ -30,6 +33,9 @@ class RunView(Protocol):
     @property
     def last_clean_step(self) -> int | None: ...
 
+    @property
+    def auditor(self) -> Auditor: ...
+
     def is_paging(self, kind: Kind) -> bool: ...
 
 
@@ -37,6 +43,13 @@ class Detector(Protocol):
     """Made anew for each attempt of a run, and shown each merged step in order."""
 
     def check(self, step: MergedStep, run: RunView) -> Iterator[Finding]: ...
+
+
+def name_ranks(ranks: Sequence[int], run: RunView) -> str:
+    """The first few, with their hosts."""
+    shown = ", ".join(f"{rank} ({run.ranks[rank].hello.host})" for rank in ranks[:4])
+    more = f" and {len(ranks) - 4:,} more" if len(ranks) > 4 else ""
+    return f"rank{'s' * (len(ranks) > 1)} {shown}{more}"
 
 
 def common_place(names: list[str]) -> str | None:

@@ -2,30 +2,59 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from gradvitals_collector.detectors.base import Finding, RunView, common_place
-from gradvitals_collector.intake import count_of
+from gradvitals_collector.detectors.base import Finding, RunView, common_place, name_ranks
 from gradvitals_collector.merge import MergedStep
 from gradvitals_protocol.incidents import Kind, Severity
-from gradvitals_protocol.messages import UNOBSERVED
+from gradvitals_protocol.messages import Notice
 from gradvitals_protocol.text import counted
+
+_GAP = Kind.MONITORING_GAP
 
 
 class MonitoringGap:
-    """Part of a step could not be seen: a gradient is unreadable, or a rank is absent. No warm-up."""
+    """Part of a step could not be seen: a rank is absent, a gradient is unreadable, or a shard is. No warm-up.
+
+    An absent rank is only info where its replicas give the figures, as when a DDP script attaches on rank 0 alone.
+    """
 
     def check(self, step: MergedStep, run: RunView) -> Iterator[Finding]:
+        if not step.is_incomplete:
+            return
+        number = step.facts.step
         if step.absent_ranks:
-            text = f"{counted(step.absent_ranks, 'rank')} did not report this step, so its global norm is unknown."
-            yield Finding(Kind.MONITORING_GAP, Severity.WARNING, step.facts.step, text)
-        elif count_of(UNOBSERVED, step.states):
-            names = [step.names[i] for i in np.flatnonzero(step.states == UNOBSERVED)]
+            yield _absent_ranks(step, run)
+        elif names := [step.names[i] for i in np.flatnonzero(step.short & ~step.unobserved)]:
             text = (
-                f"{counted(len(names), 'gradient')} could not be read, starting with {names[0]}; the training log "
-                "says why. The figures leave them out."
+                f"the figures of {counted(len(names), 'gradient')} and the global norm are unknown, starting with "
+                f"{names[0]}: a shard is on no rank of this run, or ranks hold too much of a sum still to be made."
             )
-            yield Finding(Kind.MONITORING_GAP, Severity.WARNING, step.facts.step, text, common_place(names))
+            yield Finding(_GAP, Severity.WARNING, number, text, common_place(names), cause="short")
+        if names := [step.names[i] for i in np.flatnonzero(step.unobserved)]:
+            reasons = (part.facts.unobserved_because for part in step.parts.values())
+            outcome = "The global norm is unknown" if step.total is None else "The figures cover the rest"
+            text = (
+                f"{counted(len(names), 'gradient')} could not be read, starting with {names[0]}: "
+                f"{next(filter(None, reasons), 'no reason was given')}. {outcome}."
+            )
+            yield Finding(_GAP, Severity.WARNING, number, text, common_place(names), cause="unobserved")
+
+
+def _absent_ranks(step: MergedStep, run: RunView) -> Finding:
+    late = sorted(run.ranks.keys() - step.parts.keys())
+    unmet = step.absent_ranks - len(late)
+    who = [f"nothing came from {name_ranks(late, run)}"] if late else []
+    who += [f"{counted(unmet, 'rank')} never connected"] if unmet else []
+    unknown = step.total is None
+    outcome = "its global norm is unknown" if unknown else "its figures come from the other replicas"
+    text = f"{' and '.join(who)}, so this step is incomplete and {outcome}."
+    rank = late[0] if len(late) == step.absent_ranks == 1 else None
+    return Finding(_GAP, Severity.WARNING if unknown else Severity.INFO, step.facts.step, text, rank=rank, cause="rank")
 
 
 def lost_steps(count: int, rank: int, step: int) -> Finding:
     text = f"{counted(count, 'step')} of rank {rank} never arrived, and went unchecked; the training log says why."
-    return Finding(Kind.MONITORING_GAP, Severity.WARNING, step, text, rank=rank)
+    return Finding(_GAP, Severity.WARNING, step, text, rank=rank, cause="lost")
+
+
+def unseen_steps(notice: Notice, rank: int) -> Finding:
+    return Finding(_GAP, Severity.WARNING, notice.step, notice.text, rank=rank, cause="unseen")

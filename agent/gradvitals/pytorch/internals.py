@@ -1,0 +1,207 @@
+"""Every private torch API that the agent uses. `patches` wraps the functions that are named here."""
+
+import importlib
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch._C._dynamo.eval_frame import get_eval_frame_callback
+from torch._dynamo import compiled_autograd
+from torch._dynamo.eval_frame import skip_code as skip_code
+from torch.amp.grad_scaler import OptState
+from torch.compiler import is_dynamo_compiling
+from torch.nn import Module
+from torch.nn.parallel import DistributedDataParallel
+
+_FSDP1, _FSDP2 = "torch.distributed.fsdp", "torch.distributed.fsdp._fully_shard._fsdp_param_group"
+_STAGE = "torch.distributed.pipelining.stage:_PipelineStageBase"
+_INNER_MODULES = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+
+# `clip_grad_norm_` looks up its second half at each call, so even a copy imported before `attach` is seen.
+TARGETS = {
+    "torch.autograd:backward": "backward",
+    "torch.nn.utils.clip_grad:_clip_grads_with_norm_": "clip by norm",
+    "torch.nn.utils:clip_grads_with_norm_": "clip by norm",
+    "torch.nn.utils.clip_grad:clip_grad_value_": "clip by value",
+    "torch.nn.utils:clip_grad_value_": "clip by value",
+    "torch.amp:GradScaler.unscale_": "unscale",
+    "torch.amp:GradScaler.step": "scaler step",
+}
+PARALLEL_TARGETS = {
+    "torch.nn.parallel:DistributedDataParallel.__init__": "wrapper made",
+    "torch.nn.parallel:DistributedDataParallel._pre_forward": "wrapper used",
+    f"{_FSDP1}:FullyShardedDataParallel.clip_grad_norm_": "FSDP1 clip",
+    f"{_FSDP1}.sharded_grad_scaler:ShardedGradScaler.unscale_": "unscale",
+    f"{_FSDP1}._runtime_utils:_post_backward_hook": "FSDP1 backward",
+    f"{_FSDP2}:FSDPParamGroup.post_backward": "FSDP2 backward",
+    f"{_FSDP2}:foreach_reduce": "FSDP2 reduce",
+    f"{_STAGE}.forward_one_chunk": "wrapper used",
+    "torch.distributed.pipelining.schedules:_PipelineSchedule._maybe_compute_loss": "stage loss",
+    f"{_STAGE}.perform_reduce_grad": "stage done",
+    f"{_STAGE}.scale_grads": "stage done",
+}
+
+
+def resolve(target: str) -> tuple[Any, str]:
+    """The module or class that holds a target, and its name there. Raises if this torch has no such thing."""
+    module, _, path = target.partition(":")
+    holder, _, name = path.rpartition(".")
+    try:
+        owner = getattr(importlib.import_module(module), holder) if holder else importlib.import_module(module)
+        getattr(owner, name)
+    except (ImportError, AttributeError):
+        raise RuntimeError(f"torch {torch.__version__} is not supported: it has no {module}.{path}") from None
+    return owner, name
+
+
+# Autograd and the compiler.
+
+
+def is_near_compiler() -> bool:
+    return is_dynamo_compiling() or get_eval_frame_callback() is not None
+
+
+def is_autograd_compiled() -> bool:
+    return compiled_autograd.compiled_autograd_enabled
+
+
+backward_id: Callable[[], int] = torch._C._current_graph_task_id  # -1 outside a backward
+at_end_of_backward: Callable[[Callable[[], None]], None] = torch.autograd.Variable._execution_engine.queue_callback
+
+
+def version_of(tensor: Tensor) -> int:
+    """Rises with most in-place edits, but not with those made through `.data`."""
+    try:
+        return tensor._version
+    except RuntimeError:  # made in inference mode
+        return 0
+
+
+def scaler_state(scaler: Any, optimizer: object) -> tuple[Tensor | None, bool]:
+    """The scale, and whether this optimizer's gradients have been unscaled."""
+    return scaler._scale, scaler._per_optimizer_states.get(id(optimizer), {}).get("stage") is OptState.UNSCALED
+
+
+# Modules and optimizers.
+
+
+def own_parameters(module: Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def children(module: Module) -> dict[str, Any]:
+    return module._modules
+
+
+def unwrap(module: Module) -> Module:
+    """The module inside one layer of compilation, data parallelism or checkpointing, or else the module itself."""
+    if isinstance(module, DistributedDataParallel | torch.nn.DataParallel):
+        inner: Module = module.module
+        return inner
+    return next((module.get_submodule(name) for name in _INNER_MODULES if name in module._modules), module)
+
+
+def unwrap_optimizer(optimizer: Any) -> Any:
+    """Wrappers such as Accelerate's subclass `Optimizer` but have no hooks of their own."""
+    while "_optimizer_step_pre_hooks" not in vars(optimizer):
+        if not isinstance(inner := getattr(optimizer, "optimizer", None), torch.optim.Optimizer):
+            raise TypeError(f"optimizer takes no step hooks; pass the one inside this {type(optimizer).__name__}")
+        optimizer = inner
+    return optimizer
+
+
+# Parallelism.
+
+
+def is_dtensor(tensor: object) -> bool:
+    return isinstance(tensor, Tensor) and "_local_tensor" in getattr(type(tensor), "__slots__", ())
+
+
+def local_part(tensor: Any, *, wait: bool = True) -> Any:
+    """What this rank holds of a DTensor. To wait for a collective that is under way is what the optimizer does next."""
+    local = tensor._local_tensor
+    if type(local) is not Tensor and hasattr(local, "trigger_wait"):
+        return local.trigger_wait() if wait else local.elem
+    return local
+
+
+def reduced_by(ddp: Any) -> list[Tensor]:
+    parameters: list[Tensor] = ddp._module_parameters
+    return parameters
+
+
+def will_reduce(ddp: Any, *, in_pipeline: bool) -> bool:
+    """Whether DDP's own hooks reduce the coming backward. A pipeline decides at backward, and others at forward."""
+    prepared = ddp.require_backward_grad_sync if in_pipeline else ddp.require_forward_param_sync
+    return bool(prepared and not ddp._use_python_reducer)
+
+
+def pipeline_loss(schedule: Any) -> Tensor | None:
+    """The last stage's newest loss, weighted as its gradient will be. None in an evaluation."""
+    if not (schedule._has_backward and schedule._internal_losses):
+        return None
+    loss: Tensor = schedule._internal_losses[-1].detach()
+    return loss.double() / schedule._n_microbatches if schedule.scale_grads and loss.is_cpu else loss
+
+
+def fsdp2_stand_ins(module: Any) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each unsharded parameter that FSDP2 puts in the model for a time, and the sharded one that it stands for."""
+    for group in module._get_fsdp_state()._fsdp_param_groups if hasattr(type(module), "_get_fsdp_state") else ():
+        yield from ((p._unsharded_param, p.sharded_param) for p in group.fsdp_params if hasattr(p, "_unsharded_param"))
+
+
+def fsdp2_parameters(fsdp_params: Iterable[Any]) -> list[Tensor]:
+    return [one.sharded_param for one in fsdp_params]
+
+
+def fsdp2_mesh(fsdp_params: list[Any]) -> Any:
+    return fsdp_params[0].mesh_info.mesh
+
+
+class FlatPart(NamedTuple):
+    """One parameter within an FSDP1 flat parameter."""
+
+    module: Module
+    name: str
+    shape: torch.Size
+    flat: Tensor
+    span: slice  # of this rank's shard of `flat`
+    original: Tensor | None  # with `use_orig_params`
+
+
+def is_fsdp1(module: object) -> bool:
+    return isinstance(module, Module) and "_fsdp_wrapped_module" in module._modules
+
+
+def fsdp1_parts(wrapper: Any) -> Iterator[FlatPart]:
+    if (flat := wrapper._flat_param) is not None:
+        for i, (info, shard) in enumerate(zip(flat._param_infos, flat._shard_param_infos, strict=True)):
+            start = shard.offset_in_shard or 0
+            span, original = slice(start, start + (shard.numel_in_shard or 0)), flat._params and flat._params[i]
+            yield FlatPart(info.module, info.param_name, flat._shapes[i], flat, span, original)
+
+
+def fsdp1_managed(wrapper: Any) -> list[tuple[Module, str]]:
+    """Every place in the model where FSDP1 swaps tensors in and out."""
+    flat = wrapper._flat_param
+    infos = () if flat is None else (*flat._param_infos, *flat._shared_param_infos)
+    return [(wrapper.module, "_flat_param"), *((info.module, info.param_name) for info in infos)]
+
+
+def fsdp1_groups(wrapper: Any) -> tuple[Any, Any]:
+    """The process groups that shard its parameters and that replicate them; either may be None."""
+    if wrapper._handle is not None and wrapper._handle.uses_sharded_strategy:
+        return wrapper.process_group, vars(wrapper).get("_inter_node_pg")
+    return None, wrapper.process_group
+
+
+def fsdp1_weights(flat: Any) -> Tensor:
+    shard: Tensor = flat._local_shard
+    return shard
+
+
+def fsdp1_backward(wrapper: Any, handle: Any) -> tuple[list[Tensor], Tensor | None]:
+    """The handle's parameters, and its gradient if that is about to be reduced."""
+    flat = handle.flat_param
+    return flat._params or [flat], flat.grad if wrapper._sync_gradients else None

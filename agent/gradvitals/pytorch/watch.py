@@ -1,0 +1,90 @@
+"""What the captures of one `attach` share: the user's note, and a lookout for updates that none of them sees."""
+
+import weakref
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from gradvitals.pytorch.probe import look_at
+from gradvitals.stream import Stream
+from gradvitals_protocol.messages import Facts
+
+if TYPE_CHECKING:
+    from gradvitals.pytorch.capture import Capture
+
+_UNSEEN = (
+    "the weights are changing, but no watched optimizer has stepped in {count} backwards, so those updates go "
+    "unchecked. Attach to the optimizer whose `step` the loop calls, again each time that it is rebuilt."
+)
+
+
+class Watch:
+    """The captures and the model own this. It holds them weakly, and the streams close when it is gone."""
+
+    def __init__(self, model: torch.nn.Module, streams: list[Stream]) -> None:
+        self.captures: weakref.WeakSet[Capture] = weakref.WeakSet()
+        self.streams = streams
+        self.backwards = 0  # of any model, since `attach`
+        self.in_update = False
+        self._model = weakref.ref(model)
+        self._note: Facts | None = None
+        self._note_used_by: set[int] = set()
+        self._last_step_at, self._most_backwards = 0, 1
+        self._next_look = 2
+        self._weights: list[Any] = []  # at each look since the last step
+        for stream in streams:
+            weakref.finalize(self, stream.close_in_background).atexit = False
+
+    @property
+    def is_live(self) -> bool:
+        return self.streams[0].is_live
+
+    def note(self, loss: Any, batch: object, skipped: bool, loss_scale: Any) -> None:
+        if self._note is None or self._note_used_by:
+            self._note, self._note_used_by = Facts(0), set()
+        self.streams[0].describe(self._note, loss, loss_scale, batch)
+        captures = list(self.captures)
+        for capture in captures:
+            capture.noted()
+        if skipped:  # of optimizers that take turns, it is the turn of those that have waited longest
+            captures = [capture for capture in captures if capture.has_gradient] or captures
+            longest = min((capture.stepped_at for capture in captures), default=0)
+            for capture in captures:
+                if capture.stepped_at == longest:
+                    capture.skip()
+
+    @property
+    def unused_note(self) -> Facts | None:
+        return None if self._note_used_by else self._note
+
+    def take_note(self, capture: "Capture") -> Facts | None:
+        """A note is for the next optimizer to step, and for any other that steps before the next backward."""
+        if self._note is None or id(capture) in self._note_used_by:
+            return None
+        self._note_used_by.add(id(capture))
+        return self._note
+
+    def stepped(self) -> None:
+        self._most_backwards = max(self._most_backwards, self.backwards - self._last_step_at)
+        self._last_step_at, self._next_look = self.backwards, 2 * self._most_backwards
+        if self._weights:
+            self._weights = []
+            self.streams[0].link.notice = None
+
+    def after_backward(self, root: object) -> None:
+        if self._note_used_by:
+            self._note, self._note_used_by = None, set()
+        self.backwards += 1
+        if (count := self.backwards - self._last_step_at) >= self._next_look and not self.in_update:
+            self._next_look = 2 * count
+            self._weights = [*self._weights[-2:], self._look_at_weights()]
+            # One change may be a checkpoint being loaded.
+            if len(self._weights) == 3 and self._weights[0] != self._weights[1] != self._weights[2]:
+                self.streams[0].give_notice(_UNSEEN.format(count=count))
+
+    def _look_at_weights(self) -> list[Any]:
+        model, captures = self._model(), list(self.captures)
+        parameters = [p for capture in captures for p in capture.parameters.tensors]
+        parameters = parameters if captures or model is None else list(model.parameters())
+        trained = [p for p in parameters if p.requires_grad and not torch.nn.parameter.is_lazy(p)]
+        return [look_at(p)[2] for p in trained[:1] + trained[-1:]]

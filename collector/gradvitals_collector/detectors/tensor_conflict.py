@@ -1,0 +1,27 @@
+from collections.abc import Iterator
+
+import numpy as np
+
+from gradvitals_collector.detectors.base import Finding, RunView, common_place
+from gradvitals_collector.merge import MergedStep
+from gradvitals_protocol.incidents import Kind, Severity
+from gradvitals_protocol.text import counted
+
+
+class TensorConflict:
+    """A parameter takes a new shape or dtype, or has two across the ranks. It lasts for as long as ranks disagree."""
+
+    def check(self, step: MergedStep, run: RunView) -> Iterator[Finding]:
+        across_ranks = np.flatnonzero(step.alignment.has_conflicting_forms) if len(step.parts) > 1 else ()
+        names = [step.names[i] for i in across_ranks] or list(dict.fromkeys(run.auditor.new_conflicts))
+        if not names:
+            return
+        conflicts = (conflict for conflict in run.auditor.ledger.conflicts() if conflict.static_id == names[0])
+        seen = "; ".join(f"{conflict.kind} {' and '.join(conflict.values)}" for conflict in conflicts)
+        what = (
+            "differ between ranks, so their figures are unknown. If they are split on purpose, pass `sharded=`"
+            if len(across_ranks)
+            else "changed during the run"
+        )
+        text = f"the shapes or dtypes of {counted(len(names), 'parameter')} {what}. {names[0]} was seen with {seen}."
+        yield Finding(Kind.TENSOR_CONFLICT, Severity.WARNING, step.facts.step, text, common_place(names))

@@ -1,0 +1,177 @@
+"""Run by torchrun: trains each case as a run of its own, and writes down what was true. Takes an output folder."""
+
+import gc
+import json
+import math
+import os
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
+from torch.distributed.tensor import DTensor
+
+import gradvitals
+import setups
+from cases import BLAMED, HEALTHY
+from gradvitals import log
+
+GUILTY = 2
+
+
+def collectives():
+    return sum(group._get_sequence_number_for_group() for group in dist.distributed_c10d._world.pg_map)
+
+
+def local_weights(setup):
+    held = [p.to_local() if isinstance(p, DTensor) else p for p in setup.optimizer.param_groups[0]["params"]]
+    return [weights.tolist() for weights in held]
+
+
+def train(setup, run, steps=6, spoil=None, after_backward=None, after_clip=None, applies=None, **options):
+    """With no `run`, nothing is attached. The callbacks take the step's number."""
+    began = collectives()
+    monitor = run and gradvitals.attach(setup.watched, setup.optimizer, run, **options)
+    setup.after_attach()
+    truth = {"norms": [], "clips": 0}
+    for step in range(steps):
+        setup.zero_grad()
+        loss = setup.backward(lambda loss, micro, step=step: spoil(loss, step, micro) if spoil else loss)
+        after_backward and after_backward(step)
+        truth["parameters"] = setup.true_norms()
+        truth["norms"].append(setups.global_norm(truth["parameters"]))
+        total = setup.clip()
+        truth["clips"] += total is not None
+        after_clip and after_clip(step)
+        if applies is None or applies(total):
+            setup.optimizer.step()
+    dist.all_reduce(mean := torch.tensor(loss / setups.WORLD, dtype=torch.float64))
+    truth["loss"] = mean.item()
+    monitor and monitor.close(timeout_s=60)
+    return truth | {"trace": [local_weights(setup), collectives() - began]}
+
+
+def on_guilty_rank(action):
+    return lambda *arguments: action(*arguments) if dist.get_rank() == GUILTY else None
+
+
+def nan_in_backward(loss, step, micro_batch):
+    """Only the rank's backward is bad: no loss gives it away."""
+    if (dist.get_rank(), step, micro_batch) == (GUILTY, 3, 0):
+        loss.register_hook(lambda gradient: gradient * math.nan)
+    return loss
+
+
+def healthy(name):
+    make = getattr(setups, name)
+    make().after_attach()  # the first use of a mesh makes its groups
+    unwatched, watched = train(make(), None), train(make(), name)
+    dist.all_reduce(unchanged := torch.tensor(int(unwatched["trace"] == watched["trace"])), dist.ReduceOp.MIN)
+    return watched | {"unchanged": bool(unchanged)}
+
+
+def faults():
+    for name in BLAMED:
+        yield f"nan-{name}", getattr(setups, name)(), {"spoil": nan_in_backward}
+
+    def louder(loss, step, micro_batch):
+        return loss * (100 if dist.get_rank() == GUILTY and step >= 5 else 1)
+
+    for name in ("DdpNoSync", "Fsdp2", "ByHand"):
+        yield f"loud-{name}", getattr(setups, name)(), {"spoil": louder, "steps": 16}
+
+    setup = setups.Ddp()
+    setup.model.register_comm_hook(None, fp16_compress_hook)
+    yield "compression", setup, {"spoil": lambda loss, step, micro: loss * (1e7 if (step, micro) == (3, 1) else 1)}
+
+    setup = setups.Ddp()
+    edit = on_guilty_rank(lambda step: step == 3 and setup.net.up.bias.grad.fill_(math.nan))
+    yield "nan-after-reduction", setup, {"after_backward": edit}
+
+    setup = setups.Ddp()
+    setup.model = setup.net
+    yield "bypassed", setup, {}
+
+    yield "never-reduced", setups.Setup(), {}
+
+    setup = setups.TensorParallel()
+    clip = on_guilty_rank(lambda step: step >= 2 and torch.nn.utils.clip_grad_norm_(setup.net.down.bias, 1e-3))
+    setup.net.head = torch.nn.Identity()
+    setup.optimizer = setup.make_optimizer()
+    setup.loss = lambda: (setup.net(setup.inputs()) * setup.inputs()).mean()  # no gradient depends on `down.bias`
+    yield "drift", setup, {"after_clip": clip, "steps": 12}
+
+    setup = setups.Fsdp2()
+
+    def spoil_one_shard(step):
+        if step == 3 and dist.get_rank() == GUILTY:
+            setup.net.up.bias.grad.to_local().fill_(math.nan)
+
+    options = {"after_backward": spoil_one_shard, "applies": lambda total: total.full_tensor().isfinite()}
+    yield "thrown-away", setup, options
+
+
+def scaled(name, scaler):
+    setup, norms = getattr(setups, name)(), []
+    with gradvitals.attach(setup.watched, setup.optimizer, f"scaled-{name}") as monitor:
+        for step in range(6):
+            setup.zero_grad()
+            setup.backward(lambda loss, micro, step=step: nan_in_backward(scaler.scale(loss), step, micro))
+            norms.append(setups.global_norm(setup.true_norms()) / scaler.get_scale())
+            scaler.unscale_(setup.optimizer)
+            setup.clip()
+            scaler.step(setup.optimizer)
+            scaler.update()
+        monitor.close(timeout_s=60)
+    return {"norms": list(filter(math.isfinite, norms))}
+
+
+def odd_models():
+    setup = setups.Setup()
+    setup.data.manual_seed(0)
+    if dist.get_rank() == GUILTY:
+        setup.net.extra = torch.nn.Linear(2, 2).requires_grad_(False)
+    setup.net.spare = torch.nn.Linear(2, 3 + (dist.get_rank() == GUILTY), bias=False).requires_grad_(False)
+    return train(setup, "odd-models")
+
+
+def experts_by_hand():
+    setup = setups.Setup()
+    torch.manual_seed(dist.get_rank())
+    setup.net.head[2] = torch.nn.Linear(5, 1)
+    setup.model = setup.watched = setup.net
+    setups.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(
+        setup.net, ["head.2.weight", "head.2.bias"]
+    )
+    setup.model, setup.optimizer = setups.DistributedDataParallel(setup.net), setup.make_optimizer()
+    setup.clip, gathered = lambda: None, setup.true_norms
+
+    def true_norms():
+        everyone = [None] * setups.WORLD
+        dist.all_gather_object(everyone, gathered())
+        return {k: math.hypot(*(one[k] for one in everyone)) if "head.2" in k else v for k, v in everyone[0].items()}
+
+    setup.true_norms = true_norms
+    return train(setup, "experts", sharded="head.2.*")
+
+
+def main(folder):
+    dist.init_process_group("gloo")
+    truths = {name: healthy(name) for name in HEALTHY}
+    for run, setup, options in faults():
+        truths[run] = train(setup, run, **options)
+    for name, scaler in (("Ddp", torch.amp.GradScaler), ("Fsdp2", torch.amp.GradScaler), ("Fsdp1", ShardedGradScaler)):
+        truths[f"scaled-{name}"] = scaled(name, scaler("cpu"))
+    truths |= {"odd-models": odd_models(), "experts": experts_by_hand()}
+    gc.collect()
+    assert not log.caught, log.caught
+    if dist.get_rank() == 0:
+        (folder / "truths.json").write_text(json.dumps(truths))
+    dist.barrier()
+    os._exit(0)  # gloo's own teardown can abort
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

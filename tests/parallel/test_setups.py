@@ -1,0 +1,120 @@
+"""Four ranks under torchrun, with gloo on loopback. One launch trains every case, since starting is the slow part."""
+
+import json
+import socket
+
+import pytest
+
+from cases import BLAMED, HEALTHY
+from processes import ROOT, torchrun
+
+pytestmark = pytest.mark.timeout(600)
+GUILTY = 2
+NAMED = f"rank {GUILTY} ({socket.gethostname()})"
+
+
+@pytest.fixture(scope="module")
+def truths(collector, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("truths")
+    torchrun(4, ROOT / "tests/parallel/job.py", folder, GRADVITALS_ENDPOINT=collector.endpoint)
+    return json.loads((folder / "truths.json").read_text())
+
+
+@pytest.fixture
+def incidents(truths, collector):
+    def read(run, *fields):
+        return [tuple(incident[field] for field in fields) for incident in collector.report(run)["incidents"]]
+
+    return read
+
+
+def assert_exact(report, truth):
+    assert report["incidents"] == []
+    assert report["statistics"]["norm_history"] == pytest.approx(truth["norms"], rel=1e-6)
+    norms = {name: figures["norm"] for name, figures in report["parameters"].items()}
+    assert norms == pytest.approx(truth["parameters"], rel=1e-6)
+    assert report["statistics"]["clip_count"] == truth["clips"]
+    assert not report["last_step"]["incomplete"]
+
+
+@pytest.mark.parametrize("setup", HEALTHY)
+def test_a_healthy_run_has_exact_figures_and_no_incident(truths, collector, setup):
+    report, truth = collector.report(setup), truths[setup]
+    assert_exact(report, truth)
+    assert report["last_step"]["loss"] == pytest.approx(truth["loss"], rel=1e-6)
+    assert report["last_step"]["applied_norm"] == pytest.approx(0.1 if truth["clips"] else truth["norms"][-1], rel=1e-5)
+    missing = [identity["key"] for identity in report["audit"]["missing_gradients"]]
+    assert missing == (["idle.bias", "idle.weight"] if setup == "DdpUnused" else [])
+    assert report["audit"]["is_clean"] == (not missing)
+    assert collector.metrics(setup)["edited_steps_total"] == 0
+
+
+@pytest.mark.parametrize("setup", HEALTHY)
+def test_weights_are_bit_identical_and_no_collective_is_added(truths, setup):
+    assert truths[setup]["unchanged"]
+    assert truths[setup]["trace"][1] > 0
+
+
+def test_shards_cut_by_hand_add_up_beside_ddp(truths, collector):
+    assert_exact(collector.report("experts"), truths["experts"])
+
+
+@pytest.mark.parametrize("setup", BLAMED)
+def test_a_nan_is_traced_to_the_rank_whose_own_gradient_had_it(incidents, setup):
+    [(*found, message)] = incidents(f"nan-{setup}", "kind", "severity", "step", "rank", "phase", "message")
+    assert found == ["non_finite", "critical", 3, GUILTY, "backward"]
+    assert f"{NAMED}. Its own gradient was bad before the reduction." in message
+
+
+def test_an_overflow_in_the_reduction_is_blamed_on_no_rank(incidents):
+    [(step, rank, message)] = incidents("compression", "step", "rank", "message")
+    assert (step, rank) == (3, None)
+    assert "arose in the reduction or after it" in message
+
+
+def test_a_nan_put_in_after_the_reduction_is_found_where_it_lies(incidents):
+    assert incidents("nan-after-reduction", "kind", "step", "where", "rank") == [("non_finite", 3, "up.bias", GUILTY)]
+
+
+@pytest.mark.parametrize("setup", ["Ddp", "Fsdp2", "Fsdp1"])
+def test_a_scaler_is_undone_and_its_skip_names_the_rank(truths, collector, incidents, setup):
+    run = f"scaled-{setup}"
+    assert collector.report(run)["statistics"]["norm_history"] == pytest.approx(truths[run]["norms"], rel=1e-6)
+    assert incidents(run, "kind", "severity", "step", "rank") == [("non_finite", "info", 3, GUILTY)]
+    assert collector.report(run)["statistics"]["clip_count"] == 5
+
+
+def test_ranks_count_a_step_that_was_thrown_away_alike(collector, incidents):
+    assert incidents("thrown-away", "kind", "severity", "step", "last_step") == [("non_finite", "info", 3, 3)]
+    metrics = collector.metrics("thrown-away")
+    assert (metrics["steps_total"], metrics["skipped_steps_total"], metrics["incomplete_steps_total"]) == (6, 1, 0)
+
+
+@pytest.mark.parametrize("setup", ["DdpNoSync", "Fsdp2", "ByHand"])
+def test_a_rank_that_is_far_from_its_peers_again_and_again_is_a_suspect(incidents, setup):
+    [(*found, message)] = incidents(f"loud-{setup}", "kind", "severity", "step", "rank", "message")
+    assert found == ["suspect_rank", "warning", 5, GUILTY]
+    assert NAMED in message
+
+
+@pytest.mark.parametrize(("run", "severity"), [("bypassed", "critical"), ("never-reduced", "warning")])
+def test_gradients_that_are_not_synchronised_are_a_mismatch_and_have_no_norm(collector, incidents, run, severity):
+    assert incidents(run, "kind", "severity", "step") == [("replica_mismatch", severity, 0)]
+    report = collector.report(run)
+    assert (report["last_step"]["norm"], len(report["audit"]["gradient_conflicts"])) == (None, 10)
+
+
+def test_weights_that_drift_because_one_rank_clips_them_are_caught_though_the_gradients_agree(incidents):
+    [(*found, message)] = incidents("drift", "kind", "severity", "where", "rank", "message")
+    assert found == ["replica_mismatch", "critical", "down.bias", GUILTY]
+    assert "the weights of 1 replicated parameter differ" in message
+
+
+def test_ranks_with_different_models_are_told_apart(collector, incidents):
+    assert incidents("odd-models", "kind", "where", "rank") == [
+        ("tensor_conflict", "spare.weight", None),
+        ("identity_mismatch", None, GUILTY),
+    ]
+    audit = collector.report("odd-models")["audit"]
+    assert [mismatch["field"] for mismatch in audit["identity_mismatches"]] == ["model"]
+    assert [conflict["values"] for conflict in audit["tensor_conflicts"]] == [["[3, 2]", "[4, 2]"]]
