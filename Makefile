@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test lint bench example
+.PHONY: demo test test-slow lint bench example
 
 demo: .venv/core.stamp
 	$(BIN)/gradvitals demo
 
 test: .venv/dev.stamp
 	$(BIN)/pytest
+
+test-slow: .venv/dev.stamp
+	$(BIN)/pytest -m slow
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .

@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from gradvitals.agent import Agent as Agent
     from gradvitals.pytorch.monitor import Monitor as Monitor
     from gradvitals.pytorch.monitor import attach as attach
+    from gradvitals.pytorch.trace import Trace as Trace
     from gradvitals_kernels import Callback as Callback
     from gradvitals_kernels import CallbackList as CallbackList
     from gradvitals_kernels import GradientError as GradientError
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 _EXPORTS = {
     "gradvitals.agent": "Agent",
     "gradvitals.pytorch.monitor": "Monitor attach",
+    "gradvitals.pytorch.trace": "Trace",
     "gradvitals_kernels": (
         "Callback CallbackList GradientError GradientMonitor GradientStatistics GradientSummary GradientVerifier "
         "NonFiniteError OutlierError ShapeMismatchError TrainingState"

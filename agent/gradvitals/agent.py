@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Mapping
 from typing import Any
 
+from gradvitals.activations import GivenActivations
 from gradvitals.client import Client
 from gradvitals.layouts import LayoutBook
 from gradvitals.log import guarded
@@ -34,6 +35,7 @@ class Agent(Client):
     ) -> None:
         settings = Settings.resolve(run, rank, world_size, endpoint, payload, outbox_bytes, include, exclude, sharded)
         self._stream, self._book, self._lock = Stream(settings), LayoutBook(settings), threading.RLock()
+        self._activations = GivenActivations(self._stream)
         super().__init__([self._stream])
         weakref.finalize(self, self._stream.close_in_background).atexit = False
 
@@ -48,11 +50,13 @@ class Agent(Client):
         skipped: bool = False,
         loss_scale: Any = None,
         learning_rate: Any = None,
+        activations: Mapping[str, Any] | None = None,
     ) -> None:
         """Reads the gradients now, so the loop may change them as soon as this returns. None is a missing gradient.
 
         With `loss_scale`, the gradients are still multiplied by it and the loss is not. `skipped` says that the loop
-        did not apply this update.
+        did not apply this update. `activations` maps modules, in the order that they ran, to their outputs, or to
+        pairs of a function's name and its output.
         """
         stream = self._stream
         if not stream.is_live:
@@ -67,8 +71,9 @@ class Agent(Client):
                 facts.learning_rate = stream.number("learning_rate", learning_rate)
             with self._lock:
                 arrays, left_out = self._book.arrange(gradients)
-                layout = self._book.layout
-            stream.submit(layout, facts, stream.read(locate(arrays), layout.names, left_out))
+                reading = stream.read(locate(arrays), self._book.layout.names, left_out)
+                layout, sample = self._activations.add(activations, self._book.layout, facts, reading)
+            stream.submit(layout, facts, reading, sample=sample)
         except BaseException as error:
             stream.lose_step("error", repr(error))
             raise

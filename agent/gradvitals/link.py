@@ -96,17 +96,15 @@ class Link:
             self._layout = entry.layout
             yield entry.layout, 100 * len(entry.layout.names)
         states, content = entry.reading.states, entry.reading.content
+        extras = entry.evidence, entry.sample
         if isinstance(content, Packed):
-            step = m.Step(entry.sequence, entry.facts, states, None, content.lengths.tobytes(), entry.evidence)
+            step = m.Step(entry.sequence, entry.facts, states, None, content.lengths.tobytes(), *extras)
             yield step, entry.size_bytes - len(content.data)
             for start in range(0, len(content.data), CHUNK_BYTES):
                 chunk = content.data[start : start + CHUNK_BYTES]
                 yield m.Chunk(chunk), len(chunk)  # type: ignore[arg-type]  # msgpack packs a view as it does bytes
         else:
-            yield (
-                m.Step(entry.sequence, entry.facts, states, content.table.tobytes(), None, entry.evidence),
-                entry.size_bytes,
-            )
+            yield m.Step(entry.sequence, entry.facts, states, content.table.tobytes(), None, *extras), entry.size_bytes
 
     def receive(self, frame: bytes, now_s: float) -> None:
         for message in decode(frame):

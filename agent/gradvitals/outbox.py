@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from gradvitals.reading import Reading
 from gradvitals_kernels.packing import Packed
-from gradvitals_protocol.messages import Evidence, Facts, Layout
+from gradvitals_protocol.messages import Evidence, Facts, Layout, Sample
 
 _ENTRY_BYTES = 700  # the Python objects around one step
 _LAYOUT_BYTES_PER_NAME = 250
@@ -23,6 +23,7 @@ class Entry:
     facts: Facts
     reading: Reading
     evidence: Evidence | None
+    sample: Sample | None
     size_bytes: int
 
     def is_suspect(self) -> bool:
@@ -50,16 +51,26 @@ class Outbox:
     def room_for_raw_bytes(self) -> int:
         return self._cap_bytes * 7 // 8 - self.size_bytes
 
-    def put(self, layout: Layout, facts: Facts, reading: Reading, evidence: Evidence | None = None) -> int:
+    def put(
+        self,
+        layout: Layout,
+        facts: Facts,
+        reading: Reading,
+        evidence: Evidence | None = None,
+        sample: Sample | None = None,
+    ) -> int:
         """Returns how many steps were dropped to make room. The newest always stays."""
         size = _ENTRY_BYTES + reading.size_bytes
         if evidence is not None:
             size += _ENTRY_BYTES + 2 * len(evidence.weights) + 32 * len(evidence.own_norms)
             size += sum(map(len, evidence.terms))
+        if sample is not None:
+            size += _ENTRY_BYTES + 2 * len(sample.activations) + 100 * len(sample.updated) + 8 * len(sample.stuck)
         if layout is not self._layout:
-            self._layout, size = layout, size + _LAYOUT_BYTES_PER_NAME * len(layout.names)
+            names = len(layout.names) + (len(layout.outline.modules) if layout.outline else 0)
+            self._layout, size = layout, size + _LAYOUT_BYTES_PER_NAME * names
         with self._lock:
-            entry = Entry(self.last_sequence + 1, layout, facts, reading, evidence, size)
+            entry = Entry(self.last_sequence + 1, layout, facts, reading, evidence, sample, size)
             self._waiting.append(entry)
             if isinstance(reading.content, Packed):
                 self._raw.append(entry)

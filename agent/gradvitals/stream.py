@@ -23,12 +23,13 @@ from gradvitals.outbox import Outbox
 from gradvitals.reading import Reading
 from gradvitals.sender import Sender
 from gradvitals.settings import Settings
+from gradvitals_kernels.activations import load_sampling
 from gradvitals_kernels.arrays import as_numpy, is_torch_tensor
 from gradvitals_kernels.interrupts import reraise_if_signalled
 from gradvitals_kernels.packing import pack
 from gradvitals_kernels.spans import CODE, Spans
 from gradvitals_kernels.summary import load_kernels, summarize_spans
-from gradvitals_protocol.messages import EXCLUDED, Evidence, Facts, Hello, Layout, Notice, Query, Verdict
+from gradvitals_protocol.messages import EXCLUDED, Evidence, Facts, Hello, Layout, Notice, Query, Sample, Verdict
 from gradvitals_protocol.text import clean_name, counted, printable
 
 # Across the run. docs/performance.md has the measurement behind it.
@@ -58,6 +59,7 @@ class Stream:
     ) -> None:
         """`collector_of` names the run whose embedded collector this one shares."""
         load_kernels()
+        load_sampling()
         self.settings, self.once = settings, Once()
         limits = {"auto": AUTO_RAW_BYTES // settings.world_size, "raw": settings.outbox_bytes, "summary": -1}
         self._raw_limit_bytes = limits[settings.payload]
@@ -96,11 +98,18 @@ class Stream:
         because = clean_name(next(iter(spans.errors.values()))) if spans.errors else None
         return Reading(states.tobytes(), pack(spans, limit) or summarize_spans(spans), because)
 
-    def submit(self, layout: Layout, facts: Facts, reading: Reading, evidence: Evidence | None = None) -> None:
+    def submit(
+        self,
+        layout: Layout,
+        facts: Facts,
+        reading: Reading,
+        evidence: Evidence | None = None,
+        sample: Sample | None = None,
+    ) -> None:
         if (last := self._last_facts) is not None:  # counted here, since a restarted collector could not
             facts.lap, facts.repeat = last.lap + (facts.step < last.step), (last.repeat + 1) * (facts.step == last.step)
         self.last_step, self._last_facts, facts.unobserved_because = facts.step, facts, reading.unobserved_because
-        if self._outbox.put(layout, facts, reading, evidence):
+        if self._outbox.put(layout, facts, reading, evidence, sample):
             self.once.warn("full", f"the outbox of {self.settings.run} is full; the oldest healthy steps are dropped")
 
     def lose_step(self, topic: str, reason: str) -> None:

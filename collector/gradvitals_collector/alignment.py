@@ -37,6 +37,7 @@ class Alignment:
         np.maximum.at(self.shards, self.name, shards)
         self.has_conflicting_forms = np.zeros(len(self.names), bool)
         shapes = [shape for layout in layouts.values() for shape in layout.shapes]
+        self.is_matrix = self.any_by_name(np.array(["," in (shape or "") for shape in shapes], bool))
         dtypes = [dtype for layout in layouts.values() for dtype in layout.dtypes]
         for forms, comparable in ((shapes, shards > 0), (dtypes, np.ones(len(names), bool))):
             rows = np.flatnonzero(comparable & np.array([form is not None for form in forms], bool))

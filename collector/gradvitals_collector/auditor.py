@@ -87,13 +87,14 @@ class Auditor:
                 stages.setdefault(layout.names[0], {})[rank] = {"model": layout.model}
         yield from stages.values()
 
-    def audit(self, last: MergedStep | None) -> RuntimeAudit:
+    def audit(self, last: MergedStep | None, saturating: list[str]) -> RuntimeAudit:
         return RuntimeAudit.from_states(
             _states(last) if last else {},
             gradient_conflicts=_conflicts(last) if last else [],
             tensor_conflicts=self.ledger.conflicts(),
             identity_mismatches=[found for found, _ in self.mismatches],
             first_non_finite_step=self.first_non_finite_step,
+            saturating_activations=[ParamIdentity(_ROOT, name) for name in saturating],
         )
 
 

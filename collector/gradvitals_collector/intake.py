@@ -8,14 +8,16 @@ import numpy as np
 import numpy.typing as npt
 
 from gradvitals_kernels import Summaries
+from gradvitals_kernels.activations import FUNCTIONS, Activation
 from gradvitals_kernels.formats import FORMATS, Table
 from gradvitals_kernels.packing import PackedReader
 from gradvitals_protocol.codec import ProtocolError
 from gradvitals_protocol.limits import MAX_NAME_BYTES, MAX_RANKS, MAX_REDUCTIONS, MAX_STEP, MAX_TERM_BYTES
-from gradvitals_protocol.messages import EXCLUDED, Chunk, Evidence, Facts, Layout, Step
+from gradvitals_protocol.messages import EXCLUDED, Chunk, Evidence, Facts, Layout, Outline, Sample, Step
 from gradvitals_protocol.text import is_clean
 
 States = npt.NDArray[np.int8]
+_COUNTS = [Activation._fields.index(name) for name in ("size", "non_finite_count")]
 _KNOWN_STATES = np.arange(EXCLUDED, len(FORMATS), dtype=np.int8).tobytes()
 
 
@@ -33,6 +35,8 @@ class RankStep:
     own_group: int = 0
     weights: tuple[list[int], Table] | None = None  # positions in the layout, and their rows
     terms: Sequence[Table] = ()
+    sample: Sample | None = None
+    activations: Table | None = None  # a row for each of the sample's modules
 
 
 def count_of(state: int, states: States) -> int:
@@ -54,6 +58,8 @@ class Intake:
             in_range = 0 <= place.term < place.terms <= MAX_RANKS and 0 <= (place.group or 0) < MAX_RANKS
             if not (in_range and 0 <= place.shard < (place.shards or MAX_RANKS) <= MAX_RANKS):
                 raise ProtocolError("a layout holds a placement that is out of range")
+        if layout.outline is not None:
+            _check_outline(layout.outline, len(layout.names))
         self._layout = layout
 
     def add(self, message: Step | Chunk) -> RankStep | None:
@@ -85,7 +91,11 @@ class Intake:
             raise ValueError("unknown gradient state")
         if not 0 <= facts.step <= MAX_STEP or not 0 < step.sequence <= MAX_STEP:
             raise ValueError(f"step {facts.step} or sequence {step.sequence} is out of range")
-        if not (is_clean(facts.batch) and is_clean(facts.unobserved_because)):
+        origin = facts.origin
+        if origin is not None and origin.phase not in ("forward", "backward"):
+            raise ValueError("unknown phase")
+        places = (origin.where, origin.after, origin.before, origin.operation) if origin else ()
+        if not all(map(is_clean, (facts.batch, facts.unobserved_because, *places))):
             raise ValueError(f"it holds text that is unprintable or over {MAX_NAME_BYTES} bytes")
         scale = facts.loss_scale if facts.scaled else 1.0
         if scale is None or not 0 < scale < math.inf:
@@ -94,12 +104,42 @@ class Intake:
         part = RankStep(step.sequence, self._layout, facts, states, summaries, raw)
         if step.evidence is not None:
             _add_evidence(part, step.evidence, scale)
+        if step.sample is not None:
+            _add_sample(part, step.sample)
         return part
+
+
+def _check_outline(outline: Outline, parameters: int) -> None:
+    count = len(outline.modules)
+    if len(outline.functions) != count or len(outline.users) != parameters or not _within(outline.users, -1, count):
+        raise ProtocolError("a layout's outline does not match it")
+    if not all(map(is_clean, outline.modules)) or not set(outline.functions) <= {None, *FUNCTIONS}:
+        raise ProtocolError("a layout's outline holds a bad name")
+
+
+def _within(numbers: list[int], lowest: int, end: int) -> bool:
+    return not numbers or (lowest <= min(numbers) and max(numbers) < end)
+
+
+def _add_sample(part: RankStep, sample: Sample) -> None:
+    table = np.frombuffer(sample.activations).reshape(-1, len(Activation._fields))
+    modules = len(part.layout.outline.modules) if part.layout.outline else 0
+    matches = len(table) == len(sample.modules) and _within(sample.modules, 0, modules)
+    matches &= len(sample.updated) == len(sample.update_norms) == len(sample.weight_norms)
+    if not (matches and _within(sample.updated + sample.stuck, 0, len(part.states)) and len(sample.untied) in (0, 2)):
+        raise ValueError("its sample does not match the connection's layout")
+    if (
+        (table < 0).any()
+        or not np.isfinite(table[:, _COUNTS]).all()
+        or not all(map(is_clean, (sample.unseen_because, sample.stuck_because, *sample.untied)))
+    ):
+        raise ValueError("its sample holds an impossible figure or bad text")
+    part.sample, part.activations = sample, table if len(table) else None
 
 
 def _add_evidence(part: RankStep, evidence: Evidence, scale: float) -> None:
     weights = Summaries.from_bytes(evidence.weights).table
-    if len(weights) != len(evidence.weighed) or not all(0 <= i < len(part.states) for i in evidence.weighed):
+    if len(weights) != len(evidence.weighed) or not _within(evidence.weighed, 0, len(part.states)):
         raise ValueError("its weights do not match the connection's layout")
     if len(evidence.own_norms) > MAX_REDUCTIONS or any(norm < 0 for norm in evidence.own_norms):
         raise ValueError("its own norms are out of range")

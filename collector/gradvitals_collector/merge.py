@@ -139,6 +139,7 @@ def _merge_facts(parts: list[RankStep]) -> Facts:
         repaired=not skipped and all(one.skipped or one.repaired for one in deciders),
         clipped=bool(factors),
         clip_factor=_agreed(factors) if len(factors) == len(facts) else None,
+        stale=any(one.stale for one in facts),
         edited=any(one.edited for one in facts),
         forward_finite=False if False in forward else None if None in forward else True,
     )

@@ -1,12 +1,16 @@
 """The Prometheus metrics, built at scrape time. A figure that is unknown has no sample, never a zero."""
 
+import math
+import statistics
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from gradvitals_collector.hub import Hub
 from gradvitals_collector.run import Run
+from gradvitals_collector.samples import Output
 from gradvitals_protocol.incidents import Kind, Severity
 
 Samples = Iterable[tuple[tuple[str, ...], float | None]]
@@ -38,6 +42,14 @@ def _fact(name: str, help: str, field: str) -> Family:
     return _single(name, help, lambda run: getattr(run.last.facts, field) if run.last else None)
 
 
+def _worst(name: str, help: str, read: Callable[[Output], float | None], pick: Any = max) -> Family:
+    def worst(run: Run) -> float | None:
+        values = map(read, run.samples.outputs.values())
+        return pick((value for value in values if value is not None and not math.isnan(value)), default=None)  # type: ignore[no-any-return]
+
+    return _single(name, f"{help}, at the last sample.", worst)
+
+
 def _incident_steps(run: Run) -> Samples:
     for key, entry in run.log.latest.items():
         incident = entry.incident
@@ -63,6 +75,16 @@ FAMILIES = (
     _rolling("gradient_norm_average", "Moving average of the finite norms, with momentum 0.95.", "avg_norm"),
     _rolling("gradient_norm_stddev", "Sample standard deviation of the last 100 finite norms.", "std_norm"),
     _rolling("gradient_norm_threshold", "Twice the median of the last 100 finite norms.", "adaptive_threshold"),
+    _worst("activation_abs_max", "Largest magnitude in any module's output", lambda output: output.figures.abs_max),
+    _worst("pinned_ratio", "Largest pinned share of a tanh, sigmoid or softmax", lambda one: one.figures.pinned_share),
+    _worst("dead_units_ratio", "Largest dead share of a ReLU's units", lambda output: output.figures.dead_share),
+    _worst("float16_headroom_ratio", "Least growth that overflows a float16 output", lambda one: one.headroom, min),
+    _single(
+        "update_ratio",
+        "Median over parameters of the update's norm over the weights' norm, from a sample of their values.",
+        lambda run: statistics.median(ratios) if (ratios := run.samples.update_ratios.values()) else None,
+    ),
+    _single("skipped_steps_ratio", "Share of the last 100 updates that were skipped.", lambda run: run.skip_rate),
     _count("steps_total", "Steps merged.", "steps"),
     _single("clipped_steps_total", "Steps on which clipping shrank the gradient.", lambda r: r.statistics.clip_count),
     _single("vanishing_steps_total", "Steps with a norm below 1e-7.", lambda run: run.monitor.vanishing_count),

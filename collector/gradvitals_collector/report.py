@@ -7,6 +7,7 @@ from typing import Any
 
 from gradvitals_collector.merge import MergedStep
 from gradvitals_collector.run import Run
+from gradvitals_collector.samples import Output
 
 _FIGURES = ("norm", "mean", "std", "abs_max")
 _FACTS = ("loss", "loss_scale", "learning_rate", "batch", "skipped", "clipped", "edited")
@@ -23,6 +24,9 @@ def report(run: Run, now_s: float) -> dict[str, Any]:
         "audit": run.audit().to_dict(),
         "parameters": _parameters(run.last) if run.last else {},
         "incidents": [dataclasses.asdict(incident) for incident in run.log.incidents],
+        "activations": {name: _activation(output, run.samples.step) for name, output in run.samples.outputs.items()},
+        "update_ratios": dict(run.samples.update_ratios),
+        "skip_rate": run.skip_rate,
         "last_step": _last_step(run.last) if run.last else None,
     }
 
@@ -33,6 +37,19 @@ def _parameters(step: MergedStep) -> dict[str, dict[str, float | None]]:
         for name, state, summary, unknown in zip(step.names, step.states, step.summaries, step.unknown, strict=True)
         if state >= 0
     }
+
+
+def _activation(output: Output, step: int | None) -> dict[str, Any]:
+    figures = output.figures
+    shares = {"pinned_share": figures.pinned_share, "dead_share": figures.dead_share}
+    return {
+        "step": step,
+        "function": output.function,
+        "abs_max": figures.abs_max,
+        "rms": figures.rms,
+        "non_finite_count": round(figures.non_finite_count),
+        "float16_headroom": output.headroom,
+    } | {name: None if math.isnan(share) else share for name, share in shares.items()}
 
 
 def _last_step(step: MergedStep) -> dict[str, Any]:

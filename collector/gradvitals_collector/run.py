@@ -12,6 +12,7 @@ from gradvitals_collector.gather import Gatherer, Rank
 from gradvitals_collector.incident_log import IncidentLog
 from gradvitals_collector.intake import RankStep, count_of
 from gradvitals_collector.merge import MergedStep, Merger
+from gradvitals_collector.samples import Samples
 from gradvitals_kernels import GradientMonitor, GradientStatistics
 from gradvitals_protocol.audit import RuntimeAudit
 from gradvitals_protocol.incidents import Kind, Severity
@@ -38,6 +39,7 @@ class Run:
         self.monitor = GradientMonitor()
         self.log = IncidentLog(hello.run)
         self.counts: Counter[str] = Counter()
+        self._recent_skips: deque[bool] = deque(maxlen=100)
         self.last_heard_s = now_s
         self._superseded: deque[str] = deque(maxlen=MAX_RANKS)
         self._merger, self._merger_out_of_turn = Merger(), Merger()
@@ -45,7 +47,7 @@ class Run:
 
     def _begin_attempt(self, gatherer: Gatherer, now_s: float) -> None:
         self.gatherer = gatherer
-        self.auditor = Auditor()
+        self.auditor, self.samples = Auditor(), Samples()
         self.last: MergedStep | None = None
         self.last_clean_step: int | None = None
         self._detectors = [make() for make in DETECTORS]
@@ -58,9 +60,16 @@ class Run:
     def ranks(self) -> Mapping[int, Rank]:
         return self.gatherer.ranks
 
+    @property
+    def skip_rate(self) -> float | None:
+        return sum(self._recent_skips) / len(self._recent_skips) if self._recent_skips else None
+
+    def is_open(self, kind: Kind) -> bool:
+        return any(key[0] == kind for key in self.log.open)
+
     def is_paging(self, kind: Kind) -> bool:
-        incidents = (entry.incident for entry in self.log.open.values())
-        return any(incident.kind == kind and incident.severity == Severity.CRITICAL for incident in incidents)
+        entries = self.log.open.items()
+        return bool(entries) and any(k[0] == kind and e.incident.severity == Severity.CRITICAL for k, e in entries)
 
     def state(self, now_s: float) -> str:
         if all(rank.closed for rank in self.ranks.values()):
@@ -69,7 +78,7 @@ class Run:
         return "stalled" if stalled else "running"
 
     def audit(self) -> RuntimeAudit:
-        return self.auditor.audit(self.last)
+        return self.auditor.audit(self.last, self.samples.saturating)
 
     def join(self, hello: Hello, now_s: float) -> Rank:
         """A new attempt begins with a new stream for a rank that is taken, or for one beyond a world that has run."""
@@ -132,6 +141,7 @@ class Run:
         self.last, self._last_step_s = step, now_s
         self.counts["steps"] += 1
         self.counts["skipped"] += facts.skipped
+        self._recent_skips.append(facts.skipped)
         self.counts["edited"] += facts.edited
         self.counts["unknown"] += step.total is None
         self.counts["incomplete"] += step.is_incomplete
@@ -139,6 +149,7 @@ class Run:
             self.statistics.update(step.total.norm, clipped=facts.clipped)
             self.monitor.record(step.total)
         self.auditor.observe(step)
+        self.samples.observe(step)
         self.log.begin_step()
         for detector in self._detectors:
             for finding in detector.check(step, self):

@@ -30,3 +30,7 @@ ITEM_BYTES = tuple(form.bits // 8 for form in FORMATS)
 # squares, so that it holds whatever a float64 tensor can.
 COUNT, MEAN, STD, NORM, ABS_MAX, ZEROS, NANS, INFS = range(8)
 COLUMNS = 8
+
+FINITE, HAS_INF, HAS_NAN = range(3)  # an array's grade: the worst that it holds
+FLOAT16 = 2
+FLOAT16_LIMIT = 65504.0

@@ -7,6 +7,13 @@ from enum import StrEnum
 class Kind(StrEnum):
     NON_FINITE = "non_finite"
     LOSS_SCALE_COLLAPSE = "loss_scale_collapse"
+    VANISHING_GRADIENTS = "vanishing_gradients"
+    MISSING_GRADIENTS = "missing_gradients"
+    ZERO_GRADIENTS = "zero_gradients"
+    SATURATION = "saturation"
+    DEAD_UNITS = "dead_units"
+    STALE_GRADIENTS = "stale_gradients"
+    NOT_OPTIMIZED = "not_optimized"
     REPLICA_MISMATCH = "replica_mismatch"
     TENSOR_CONFLICT = "tensor_conflict"
     IDENTITY_MISMATCH = "identity_mismatch"

@@ -5,6 +5,7 @@ Any other change needs a new `codec.VERSION`.
 """
 
 from dataclasses import dataclass, field
+from enum import StrEnum
 
 from gradvitals_protocol.audit import RuntimeAudit
 from gradvitals_protocol.incidents import Incident
@@ -46,6 +47,15 @@ PLAIN = Placement()
 
 
 @dataclass(slots=True, eq=False)
+class Outline:
+    """The modules whose outputs have been seen, in the order that they first finished. The model's own name is ""."""
+
+    modules: list[str]
+    functions: list[str | None]  # of each module: tanh, sigmoid, softmax, relu or none
+    users: list[int]  # of each parameter: the first module to use it, or -1 if its place in the order is unknown
+
+
+@dataclass(slots=True, eq=False)
 class Layout:
     """Names the parameters of the steps that follow on this connection. Shape and dtype are None until first seen."""
 
@@ -55,6 +65,27 @@ class Layout:
     placements: list[Placement]
     whole: bool = False  # every rank of the run has these same parameters
     model: str | None = None  # in words that two ranks with the same model share
+    outline: Outline | None = None
+
+
+class Clue(StrEnum):
+    INPUT = "input"  # the model's own input was bad
+    WEIGHTS = "weights"
+    OVERFLOW = "overflow"  # of float16
+    ATTENTION = "attention"
+    LOSS = "loss"  # it began after the last module
+
+
+@dataclass(slots=True)
+class Origin:
+    """Where a step's first non-finite value was made: between two modules if `before` is set, or else in `where`."""
+
+    phase: str
+    where: str | None = None
+    after: str | None = None
+    before: str | None = None
+    clue: Clue | None = None
+    operation: str | None = None  # in words, from a trace
 
 
 @dataclass(slots=True)
@@ -76,6 +107,25 @@ class Facts:
     unobserved_because: str | None = None
     lap: int = 0  # how often the stream's step number has gone back
     repeat: int = 0  # how often it has stayed the same since it last changed
+    stale: bool = False  # backward added to gradients that an earlier step had left
+    discarded: int = 0  # backwards whose gradients were cleared before this step
+    origin: Origin | None = None
+
+
+@dataclass(slots=True)
+class Sample:
+    """What is read only on some steps."""
+
+    modules: list[int] = field(default_factory=list)  # in the outline
+    activations: bytes = b""  # little-endian float64: the fields of an `Activation` for each of those
+    unseen_because: str | None = None  # why some outputs could not be read
+    updated: list[int] = field(default_factory=list)  # positions in the layout
+    update_norms: list[float] = field(default_factory=list)  # over a sample of each one's values
+    weight_norms: list[float] = field(default_factory=list)  # over the same values
+    stuck: list[int] = field(default_factory=list)  # they get gradients, and have not moved since the last sample
+    stuck_because: str | None = None
+    untied: list[str] = field(default_factory=list)  # two names that shared a parameter at the last sample
+    epsilon: float | None = None  # the optimizer's
 
 
 @dataclass(slots=True)
@@ -99,6 +149,7 @@ class Step:
     table: bytes | None  # little-endian float64, 8 for each parameter
     lengths: bytes | None  # little-endian int64, one for each parameter
     evidence: Evidence | None = None
+    sample: Sample | None = None
 
 
 @dataclass(slots=True)

@@ -1,6 +1,8 @@
 """Rules for users' names, which end up in labels, logs and terminals."""
 
 import hashlib
+import itertools
+from collections.abc import Iterable
 
 from gradvitals_protocol.limits import MAX_NAME_BYTES
 
@@ -31,6 +33,12 @@ def check_run_name(run: object) -> str:
     if not run.strip() or not run.isprintable() or len(run.encode()) > MAX_NAME_BYTES:
         raise ValueError(f"run must be 1 to {MAX_NAME_BYTES} bytes of printable text, got {run[:MAX_NAME_BYTES]!r}")
     return run
+
+
+def common_module(paths: Iterable[str]) -> str:
+    """The innermost of the dotted paths that holds or is each of these. The model's own is empty."""
+    levels = zip(*(path.split(".") for path in paths), strict=False)
+    return ".".join(level[0] for level in itertools.takewhile(lambda level: len(set(level)) == 1, levels))
 
 
 def counted(count: int, noun: str) -> str:

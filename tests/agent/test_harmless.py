@@ -58,7 +58,7 @@ def test_weights_are_bit_identical_whatever_becomes_of_the_collector(own_collect
 
 
 def test_a_fault_of_our_own_stays_out_of_the_loop_and_is_reported(collector, unwatched, run, monkeypatch):
-    monkeypatch.setattr(Parameters, "locate_gradients", lambda self: 1 / 0)
+    monkeypatch.setattr(Parameters, "locate_gradients", lambda self, left_out: 1 / 0)
     assert train(lambda *pair: gradvitals.attach(*pair, run, endpoint=collector.endpoint)) == unwatched
     assert "ZeroDivisionError" in log.caught[0]
     log.caught.clear()
@@ -67,7 +67,13 @@ def test_a_fault_of_our_own_stays_out_of_the_loop_and_is_reported(collector, unw
 
 def wrapped_by_attach():
     utils, scaler = torch.nn.utils, torch.amp.GradScaler
-    return torch.autograd.backward, utils.clip_grad._clip_grads_with_norm_, utils.clip_grad_value_, scaler.step
+    return (
+        torch.autograd.backward,
+        utils.clip_grad._clip_grads_with_norm_,
+        utils.clip_grad_value_,
+        scaler.step,
+        torch.nn.Module._compiled_call_impl,
+    )
 
 
 def test_closing_the_last_monitor_leaves_torch_as_it_was(collector):
@@ -173,6 +179,7 @@ def test_forked_data_workers_come_and_go_and_memory_stays_flat(model, optimizer,
             optimizer.zero_grad()
             model(batch).square().sum().backward()
             optimizer.step()
+        torch.save((model, optimizer), io.BytesIO())
         monitor.audit()
         gc.collect()
         objects.append(len(gc.get_objects()))

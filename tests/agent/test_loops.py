@@ -30,7 +30,7 @@ def test_the_loss_and_the_rate_need_no_note(model, watch, outcome, collector, sc
     schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
     monitor = watch(model, optimizer)
     for _ in range(3):
-        (loss_of(model) * math.nan).backward()  # a batch that the loop throws away
+        (loss_of(model) * 100).backward()  # a batch that the loop throws away
         optimizer.zero_grad(set_to_none)
         losses = [loss_of(model) / 3 for _ in range(3)]
         for loss in losses:
@@ -166,6 +166,92 @@ def test_a_nan_put_in_after_the_clip_pages(model, optimizer, watch, outcome):
     assert told(outcome(monitor, norms[:6]), "severity", "step") == [("critical", 6)]
 
 
+@pytest.mark.parametrize("source", ["an edit", "a backward"])
+def test_a_nan_in_one_middle_parameter_after_the_clip_pages(model, optimizer, watch, outcome, source):
+    def spoil(step):
+        clip_grad_norm_(model.parameters(), 0.1)
+        if step == 6:
+            (model[2].weight * math.nan).sum().backward() if source == "a backward" else model[2].weight.grad.div_(0)
+
+    monitor = watch(model, optimizer)
+    train(model, optimizer, 7, spoil)
+    assert told(outcome(monitor), "severity", "step", "where") == [("critical", 6, "2.weight")]
+
+
+def test_a_clip_after_each_backward_is_counted_and_marked(model, optimizer, watch, outcome):
+    monitor = watch(model, optimizer)
+    for limit in (0.1, 1e3):
+        loss_of(model).backward()
+        clip_grad_norm_(model.parameters(), limit)
+    optimizer.step()
+    last = outcome(monitor)["last_step"]
+    assert (last["clipped"], last["edited"], last["applied_norm"]) == (True, True, None)
+
+
+def test_an_inf_that_a_clip_by_value_removes_is_only_recorded(model, optimizer, watch, outcome):
+    def clip(step):
+        model[2].weight.grad[0, 0] = math.inf if step == 6 else 0
+        torch.nn.utils.clip_grad_value_(model.parameters(), 1e3)
+
+    monitor = watch(model, optimizer)
+    train(model, optimizer, 8, clip)
+    assert told(outcome(monitor), "severity", "step") == [("info", 6)]
+
+
+@pytest.mark.parametrize("phase", ["forward", "backward"])
+def test_a_loop_that_quietly_skips_nan_after_nan_pages(model, optimizer, watch, outcome, collector, phase):
+    monitor = watch(model, optimizer)
+    for step in range(30):
+        optimizer.zero_grad()
+        factor = math.nan if 5 <= step < 25 else 1.0
+        (loss_of(model) * factor).backward() if phase == "forward" else loss_of(model).backward(torch.tensor(factor))
+        if math.isfinite(true_norm(model)):
+            optimizer.step()
+    assert told(outcome(monitor), "severity", "step") == [("info", 5), ("critical", 5)]
+    assert (collector.metrics(monitor.run)["steps_total"], collector.metrics(monitor.run)["skipped_steps_total"]) == (
+        30,
+        20,
+    )
+
+
+@pytest.mark.parametrize("clipped", [False, True])
+def test_gradients_that_nothing_clears_or_applies_are_left_out(model, watch, outcome, clipped):
+    optimizer, norms = torch.optim.SGD(model[4].parameters(), 0.01), []
+    monitor = watch(model, optimizer)
+    for step in range(8):
+        optimizer.zero_grad()
+        (loss_of(model) * (math.nan if step == 5 else 1)).backward()
+        norms.append(true_norm(model[4] if step else model))
+        if clipped and step == 7:  # which spreads their old NaN
+            clip_grad_norm_(model.parameters(), 1.0)
+        monitor.note(skipped=True) if step == 5 else optimizer.step()
+    report = outcome(monitor, [norms[i] for i in (0, 1, 2, 3, 4, 6, 7)][: 7 - clipped])
+    assert told(report, "severity", "step") == [("info", 5), ("critical", 7)][: 1 + clipped]
+
+
+def test_the_step_that_distributed_checkpointing_takes_is_not_counted(model, watch, outcome):
+    from torch.distributed.checkpoint.state_dict import get_state_dict
+
+    optimizer = torch.optim.AdamW(model.parameters())
+    monitor = watch(model, optimizer, step=100)
+    get_state_dict(model, optimizer)
+    assert outcome(monitor, train(model, optimizer, 3))["step"] == 102
+
+
+def test_a_compiled_backward_with_a_compiled_clip_opens_a_gap(model, optimizer, watch, outcome):
+    torch.compiler.reset()
+    monitor, options = watch(model, optimizer), {"fullgraph": True, "backend": "eager"}
+    backward = torch.compile(lambda: loss_of(model).backward(), **options)
+    clip = torch.compile(lambda: clip_grad_norm_(list(model.parameters()), 0.01), **options)
+    with torch._dynamo.config.patch(trace_autograd_ops=True):
+        for _ in range(3):
+            optimizer.zero_grad()
+            backward(), clip(), optimizer.step()
+    report = outcome(monitor)
+    assert ("monitoring_gap", "warning") in told(report, "kind", "severity")
+    assert report["last_step"]["edited"]
+
+
 def test_assigned_gradients_that_were_thrown_away_are_not_taken_for_the_next(model, optimizer, watch, outcome):
     monitor, norms = watch(model, optimizer), []
     for factor in (1, math.nan, 1, 1):
@@ -190,7 +276,7 @@ def test_a_gradient_assigned_after_a_backward_is_the_one_reported(model, optimiz
 
 def test_micro_batches_and_other_models_add_no_scans(model, optimizer, watch, monkeypatch):
     scans, locate = [], Parameters.locate_gradients
-    monkeypatch.setattr(Parameters, "locate_gradients", lambda self: scans.append(1) or locate(self))
+    monkeypatch.setattr(Parameters, "locate_gradients", lambda *arguments: scans.append(1) or locate(*arguments))
     watch(model, optimizer)
 
     def scans_of(steps, *arguments):

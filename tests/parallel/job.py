@@ -90,6 +90,22 @@ def faults():
     edit = on_guilty_rank(lambda step: step == 3 and setup.net.up.bias.grad.fill_(math.nan))
     yield "nan-after-reduction", setup, {"after_backward": edit}
 
+    teacher = setups.Ddp()
+
+    def with_a_teacher(loss, step, micro_batch):
+        torch.no_grad()(teacher.model)(teacher.inputs())
+        return nan_in_backward(loss, step, micro_batch)
+
+    yield "nan-with-a-teacher", teacher, {"spoil": with_a_teacher}
+
+    def nan_in_forward(step):
+        if step == 2:
+            setup.net.up.register_forward_hook(lambda *call: call[2] * math.nan)
+
+    for name in ("Ddp", "Fsdp2", "Fsdp1", "TensorParallel"):
+        setup = getattr(setups, name)()
+        yield f"forward-{name}", setup, {"after_clip": on_guilty_rank(nan_in_forward)}
+
     setup = setups.Ddp()
     setup.model = setup.net
     yield "bypassed", setup, {}
@@ -157,6 +173,33 @@ def experts_by_hand():
     return train(setup, "experts", sharded="head.2.*")
 
 
+def uneven_inputs():
+    setup, norms = setups.Ddp(), []
+    with gradvitals.attach(setup.watched, setup.optimizer, "joined") as monitor:
+        for _ in range(3):
+            with setup.model.join():
+                for _ in range(5 - dist.get_rank() % 3):
+                    setup.zero_grad()
+                    setup.backward(lambda loss, micro: loss)
+                    norms.append(math.hypot(*(p.grad.double().norm() for p in setup.net.parameters())))
+                    setup.optimizer.step()
+        monitor.close(timeout_s=60)
+    return {"norms": norms}
+
+
+def partly_by_hand():
+    setup = setups.Setup()
+    ignored = [name for name, _ in setup.net.head.named_parameters("head")]
+    setups.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(setup.net, ignored)
+    setup.model, setup.watched = setups.DistributedDataParallel(setup.net), setup.net
+
+    def reduce(step):
+        for parameter in setup.net.head.parameters():
+            dist.all_reduce(parameter.grad)
+
+    return train(setup, "partly-by-hand", after_backward=reduce)
+
+
 def main(folder):
     dist.init_process_group("gloo")
     truths = {name: healthy(name) for name in HEALTHY}
@@ -165,6 +208,7 @@ def main(folder):
     for name, scaler in (("Ddp", torch.amp.GradScaler), ("Fsdp2", torch.amp.GradScaler), ("Fsdp1", ShardedGradScaler)):
         truths[f"scaled-{name}"] = scaled(name, scaler("cpu"))
     truths |= {"odd-models": odd_models(), "experts": experts_by_hand()}
+    truths |= {"joined": uneven_inputs(), "partly-by-hand": partly_by_hand()}
     gc.collect()
     assert not log.caught, log.caught
     if dist.get_rank() == 0:

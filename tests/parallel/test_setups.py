@@ -59,7 +59,23 @@ def test_shards_cut_by_hand_add_up_beside_ddp(truths, collector):
     assert_exact(collector.report("experts"), truths["experts"])
 
 
-@pytest.mark.parametrize("setup", BLAMED)
+def test_a_part_that_is_reduced_by_hand_beside_ddp_is_read_after_that(truths, collector):
+    assert_exact(collector.report("partly-by-hand"), truths["partly-by-hand"])
+
+
+def test_ranks_that_run_out_of_data_stay_in_step(truths, collector, incidents):
+    assert collector.report("joined")["statistics"]["norm_history"] == pytest.approx(
+        truths["joined"]["norms"], rel=1e-6
+    )
+    assert set(incidents("joined", "severity")) == {("info",)}
+
+
+@pytest.mark.parametrize("setup", ["Ddp", "Fsdp2", "Fsdp1", "TensorParallel"])
+def test_a_nan_in_one_ranks_forward_names_the_rank_and_the_module(incidents, setup):
+    assert incidents(f"forward-{setup}", "step", "rank", "phase", "where") == [(3, GUILTY, "forward", "up")]
+
+
+@pytest.mark.parametrize("setup", [*BLAMED, "with-a-teacher"])
 def test_a_nan_is_traced_to_the_rank_whose_own_gradient_had_it(incidents, setup):
     [(*found, message)] = incidents(f"nan-{setup}", "kind", "severity", "step", "rank", "phase", "message")
     assert found == ["non_finite", "critical", 3, GUILTY, "backward"]

@@ -10,18 +10,25 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from gradvitals.pytorch import internals, placements
+from gradvitals.pytorch import internals
 from gradvitals.pytorch.clips import Clip
 from gradvitals.pytorch.closures import watch_closure
 from gradvitals.pytorch.edits import Edits, Shot
 from gradvitals.pytorch.evidence import OwnNorms, Scales, terms_of
 from gradvitals.pytorch.parameters import Parameters
 from gradvitals.pytorch.patches import enter
-from gradvitals.pytorch.probe import Glance, Probe, is_cleared, is_replaced
+from gradvitals.pytorch.probe import Glance, Probe, holds_values, is_cleared, is_replaced, look_at
+from gradvitals.pytorch.reductions import Reductions
+from gradvitals.pytorch.sampler import Sampler, largest_rate
 from gradvitals.pytorch.step import Reporter, Step
 from gradvitals.pytorch.watch import Watch
 from gradvitals.stream import Stream
 from gradvitals_protocol.messages import EXCLUDED, Evidence, Facts
+
+_ALL_COMPILED = (
+    "backward and the clip both run inside torch.compile, so the gradients are read only after clipping. Leave "
+    "either one uncompiled."
+)
 
 
 class Capture:
@@ -29,6 +36,7 @@ class Capture:
 
     def __init__(self, watch: Watch, stream: Stream, parameters: Parameters, optimizer: Any, step: int) -> None:
         self.stream, self.parameters, self.own = stream, parameters, OwnNorms()
+        self.reductions = Reductions(stream, parameters, self.own)
         self.stepped_at = 0  # by the watch's count of backwards
         self._step = Step(Facts(step))
         self._watch, self._probe, self._edits = watch, Probe(), Edits()
@@ -39,16 +47,16 @@ class Capture:
         self._clip: Clip | None = None
         self._clip_thread = 0
         self._in_update = self._in_scaler_step = self._in_repeated_closure = False
-        self._in_fsdp_backward = False
-        self._reporter = Reporter(stream, parameters, self._edits, self.own)
+        self._clip_is_compiled = False
+        self._joined_reductions = 0
+        sampler = Sampler(stream, parameters, watch.forward, self._optimizer, is_first=stream is watch.streams[0])
+        self._reporter = Reporter(stream, parameters, self._edits, self.own, sampler)
 
     def __del__(self) -> None:
-        if self.is_live and (self._step.backwards or self._watch.unused_note):  # a function that returns at its NaN
+        if self.stream.is_live and (
+            self._step.backwards or self._watch.unused_note
+        ):  # a function that returns at its NaN
             self.stream.do_in_background(self.finish)
-
-    @property
-    def is_live(self) -> bool:
-        return self.stream.is_live
 
     @property
     def has_gradient(self) -> bool:
@@ -56,43 +64,38 @@ class Capture:
 
     # The loop's events, in the order that a step meets them. Each comes through `patches.enter`.
 
-    def meet_wrapper(self, wrapper: Any) -> None:
-        self.parameters.meet(wrapper)
+    def after_joined_pass(self, hook: Any) -> None:
+        """A rank that has run out of data shadows its peers' reductions, and must go on counting their steps."""
+        if hook.ddp.require_forward_param_sync and any(ours() is hook.ddp for ours in self.parameters.ddps):
+            self._joined_reductions += 1
+            if self._joined_reductions >= self.own.per_step:
+                self._joined_reductions, self._step = 0, Step(Facts(self._step.facts.step + 1))
 
-    def before_backward(self) -> None:
+    def clip_is_compiled(self) -> None:
+        self._clip_is_compiled = True
+
+    def before_backward(self, loss: Any, roots: Any) -> None:
         if self._in_repeated_closure or threading.get_ident() != self._thread:
             return
         glance = self._before_backward = self._probe.glance()
         if self._step.glance is not None and glance != self._step.glance and is_cleared(glance):
             self._discard()
+        if self.parameters.orphans and not self._step.backwards:
+            gradient = self.parameters.tensors[self.parameters.orphans[-1]].grad
+            self._step.orphans_are_stale = gradient is not None and holds_values([look_at(gradient)])
         if self.parameters.ddps:
             self.own.arm(self.parameters)
-
-    def in_fsdp1_backward(self, wrapper: Any, handle: Any) -> None:
-        self.parameters.meet(wrapper)
-        tensors, gradient = internals.fsdp1_backward(wrapper, handle)
-        if self._holds_any(tensors):
-            self._in_fsdp_backward = True
-            if gradient is not None:
-                self.own.add([gradient], placements.lowest_rank(wrapper.process_group))
-
-    def in_fsdp2_backward(self, group: Any) -> None:
-        """With gradient sync off, nothing shows in `.grad`."""
-        self._in_fsdp_backward |= self._holds_any(internals.fsdp2_parameters(group.fsdp_params))
-
-    def before_fsdp2_reduction(self, fsdp_params: list[Any], gradients: list[Any]) -> None:
-        pairs = zip(internals.fsdp2_parameters(fsdp_params), gradients, strict=True)
-        if ours := [gradient for parameter, gradient in pairs if id(parameter) in self.parameters.ids]:
-            self.own.add(ours, self.parameters.meshes.lowest_rank(internals.fsdp2_mesh(fsdp_params)))
 
     def after_backward(self, root: Any) -> None:
         if self._in_repeated_closure or threading.get_ident() != self._thread or self.parameters.is_staged:
             return
         step, reduced = self._step, self.own.end_reduction()
         glance = self._glance_at_new_gradients()
-        in_fsdp, self._in_fsdp_backward = self._in_fsdp_backward, False
-        if in_fsdp or reduced or (glance != self._before_backward and any(glance)):
+        in_fsdp, self.reductions.in_fsdp = self.reductions.in_fsdp, False
+        if in_fsdp or reduced or (glance != self._before_backward and any(glance)) or self._changed_since_clip():
             step.loss.add(root)
+            if not step.backwards and not self._probe.is_on_orphans:
+                step.facts.stale = holds_values(self._before_backward)
         else:  # another model's backward, unless it reached only gradients that the probe does not look at
             if any(glance):
                 step.loss.add(None)
@@ -136,6 +139,7 @@ class Capture:
     def before_clip_by_value(self, parameters: list[Any], clip_value: Any) -> None:
         if clip := self._begin_clip(parameters):
             clip.by_value(clip_value)
+            self._step.clipped_by_value = True
 
     def before_fsdp1_clip(self, wrapper: Any) -> None:
         self.before_clip_by_norm(list(wrapper.parameters()), None, None)
@@ -143,6 +147,8 @@ class Capture:
     def after_clip(self, wrapper: object = None) -> None:
         if self._clip is not None and threading.get_ident() == self._clip_thread:
             clip, self._clip, self._step.glance = self._clip, None, self._probe.glance()
+            self._step.versions = internals.gradient_versions(self.parameters.tensors)
+            self._step.clip_spread_nan |= clip.spreads_nan
             clip.finish()
 
     def before_scaler_step(self, optimizer: object, scaler: Any) -> None:
@@ -156,12 +162,12 @@ class Capture:
             self._in_scaler_step = True
 
     def before_step(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not self.is_live:
+        if not self.stream.is_live:
             return None
         # A fused optimizer is called even after an overflow, and skips by itself.
         found_inf = getattr(optimizer, "found_inf", None) if self._in_scaler_step else None
         self._step.facts.skipped = found_inf is not None and bool(self.stream.number("found_inf", found_inf))
-        self._step.facts.learning_rate = self._reporter.learning_rate(optimizer)
+        self._step.facts.learning_rate = largest_rate(optimizer, self.stream)
         self._in_update = self._watch.in_update = True
         if (len(args) > 1 or kwargs) and (watched := watch_closure(args, kwargs, self._call_closure)):
             return watched
@@ -179,7 +185,7 @@ class Capture:
     def finish(self) -> None:
         """A job that stops at its NaN, before the update, still reports it."""
         step, note = self._step, self._watch.unused_note
-        if not self.is_live or step.is_spent:
+        if not self.stream.is_live or step.is_spent:
             return
         losses = step.loss.value(step.facts.loss_scale), note and note.loss
         has_bad_loss = not all(math.isfinite(loss or 0) for loss in losses)
@@ -197,13 +203,14 @@ class Capture:
         ours = self._optimizer()
         return ours is not None and getattr(optimizer, "param_groups", None) is ours.param_groups
 
-    def _holds_any(self, tensors: list[Any]) -> bool:
-        return not self._in_repeated_closure and not self.parameters.ids.isdisjoint(map(id, tensors))
+    def _changed_since_clip(self) -> bool:
+        versions = self._step.versions
+        return versions is not None and versions != internals.gradient_versions(self.parameters.tensors)
 
     def _glance_at_new_gradients(self) -> Glance:
         if not self._step.backwards:
             self.parameters.refresh()
-        self._probe.choose(self.parameters.tensors)
+        self._probe.choose(self.parameters.tensors, self.parameters.orphans)
         return self._probe.glance()
 
     def _settle(self, glance: Glance, reduced: bool) -> None:
@@ -211,9 +218,14 @@ class Capture:
         step = self._step
         step.backwards += 1
         step.glance, step.early, step.late, step.reduced = glance, None, None, reduced
-        step.edited = step.replaced = step.unscaled = step.is_spent = step.facts.clipped = False
+        step.edited = step.replaced = step.unscaled = step.is_spent = False
+        step.versions, step.facts.clip_factor = None, None
+        step.facts.edited |= step.facts.clipped  # what a clip took from an earlier backward cannot be read back
         self._reporter.has_seen_gradient = True
-        if self._edits.wants_reading(step.backwards) and not self.parameters.has_copies:
+        # A loop may clear a bad gradient, and skip the step, before any other event.
+        step.probe_was_bad = self._probe.sees_non_finite()
+        is_bad = step.probe_was_bad or not math.isfinite(step.loss.value(None) or 0)
+        if (is_bad or self._edits.wants_reading(step.backwards)) and not self.parameters.has_copies:
             step.early = self._shoot()
 
     def _call_closure(self, calls: int, closure: Callable[[], Any]) -> Any:
@@ -222,7 +234,7 @@ class Capture:
         try:
             loss = closure()
         finally:
-            self._in_repeated_closure = False
+            self._in_repeated_closure = self.reductions.in_fsdp = False
         if calls == 1:
             enter(self._read_for_update)
         return loss
@@ -231,7 +243,7 @@ class Capture:
         step = self._step
         if step.late is None and not step.backwards:
             self.parameters.refresh()
-        if not self._holds_any(clipped):
+        if self._in_repeated_closure or not self.parameters.holds_any(clipped):
             return None
         if step.late is not None and is_replaced(step.glance or [], self._probe.glance()):
             self._discard()  # a loop that assigns its gradients did not step on the last ones
@@ -244,7 +256,12 @@ class Capture:
         step = self._step
         if step.late is None:
             self._read()
-        elif step.glance is not None and self._probe.glance() != step.glance:
+        elif (
+            (step.glance is not None and self._probe.glance() != step.glance)
+            or self._changed_since_clip()
+            or step.clip_spread_nan
+            or (step.clipped_by_value and not step.late.reading.is_finite())
+        ):
             applied, step.facts.clip_factor = self._shoot(), None
             if applied.reading.is_finite():
                 step.facts.repaired = not step.late.reading.is_finite()
@@ -258,6 +275,9 @@ class Capture:
             if not step.backwards:
                 step.glance = self._glance_at_new_gradients()
             step.late = self._shoot()
+            if self._clip_is_compiled and not step.backwards:
+                step.facts.edited = True
+                self.stream.give_notice(_ALL_COMPILED)
             if self._scales:  # before the update, when no rank can still be gathering its weights
                 step.evidence = Evidence()
                 self._scales.weigh(self.parameters, step.facts.step, step.evidence)
@@ -273,7 +293,9 @@ class Capture:
             step.glance = glance
 
     def _shoot(self) -> Shot:
-        spans, frozen = self.parameters.locate_gradients()
+        spans, frozen = self.parameters.locate_gradients(
+            self.parameters.orphans if self._step.orphans_are_stale else ()
+        )
         layout = self.parameters.layout
         terms = terms_of(self.parameters) if self.parameters.has_terms else []
         return Shot(layout, self.stream.read(spans, layout.names, frozen), not self._step.unscaled, terms)
@@ -282,12 +304,21 @@ class Capture:
 
     def _discard(self) -> None:
         """After a clip, the loop has thrown a step away. Before one, it may only be clearing a GAN's by-product."""
-        late = self._step.late
-        # Ranks must count alike, whichever holds the NaN.
-        if late is not None and (self._scales or len(self._watch.streams) == 1 or not late.reading.is_finite()):
+        step, alone = self._step, len(self._watch.streams) == 1
+        # Ranks must count alike, whichever holds the NaN, and whatever one of them does by itself.
+        if self._scales and step.late is not None:
+            is_skip = step.reduced or not self.parameters.ddps
+        elif self._scales:
+            is_skip = alone and step.reduced and bool(self.parameters.ddps) and step.probe_was_bad
+        elif step.late is not None:
+            is_skip = alone or not step.late.reading.is_finite()
+        else:
+            is_skip = alone and (step.probe_was_bad or not math.isfinite(step.loss.value(None) or 0))
+        if is_skip and (shot := step.late or step.early):
+            step.late = shot
             self._commit(skipped=True)
         else:
-            self._step = Step(Facts(self._step.facts.step))
+            self._step = Step(Facts(step.facts.step, discarded=step.facts.discarded + alone * step.backwards))
             self.own.take()
 
     def _commit(self, *, skipped: bool) -> None:
@@ -295,9 +326,13 @@ class Capture:
         try:
             if not step.is_spent:
                 step.facts.skipped = skipped
-                self._read()
+                reading = self._read().reading
                 if step.facts.learning_rate is None:
-                    step.facts.learning_rate = self._reporter.learning_rate(self._optimizer())
+                    step.facts.learning_rate = largest_rate(self._optimizer(), self.stream)
+                # Distributed checkpointing takes such a step to make the optimizer's state.
+                is_idle = not (step.backwards or skipped) and step.facts.learning_rate == 0
+                step.is_spent = is_idle and reading.summaries().total().norm == 0
+            if not step.is_spent:
                 self._reporter.report(step, self._watch.take_note(self), self._watch.backwards > self.stepped_at)
         except BaseException as error:
             self.stream.lose_step("error", repr(error))

@@ -1,5 +1,6 @@
 """Whether a call of one of torch's clip functions shrank the gradient, and by how much."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ import torch
 from gradvitals.pytorch.parameters import Parameters
 from gradvitals.reading import Reading
 from gradvitals_kernels import summarize
-from gradvitals_kernels.formats import ABS_MAX, COUNT, NORM
+from gradvitals_kernels.formats import ABS_MAX, COUNT, INFS, NORM
 from gradvitals_protocol.messages import Facts
 
 _TORCH_EPSILON = 1e-6  # which it adds to the norm
@@ -19,18 +20,20 @@ class Clip:
 
     def __init__(self, parameters: Parameters, clipped: list[Any], reading: Reading, facts: Facts) -> None:
         self._parameters, self._clipped, self._reading, self._facts = parameters, clipped, reading, facts
+        self.spreads_nan = False
         self._witness: tuple[int, float] | None = None
 
     def by_value(self, limit: Any) -> None:
         if not self._facts.clipped:
-            peaks = self._reading.summaries().table[self._parameters.positions_of(self._clipped), ABS_MAX]
-            self._facts.clipped = bool(peaks.max() > float(limit))
+            rows = self._reading.summaries().table[self._parameters.positions_of(self._clipped)]
+            self._facts.clipped = bool(rows[:, ABS_MAX].max() > float(limit) or rows[:, INFS].any())
         else:
             self._facts.clip_factor = None
 
     def by_norm(self, limit: Any, total_norm: Any) -> None:
         if type(total_norm) is torch.Tensor and total_norm.is_cpu:
-            if (total := total_norm.item()) > float(limit):
+            self.spreads_nan = not math.isfinite(total := total_norm.item())
+            if total > float(limit):
                 self._shrank(float(limit) / (total + _TORCH_EPSILON))
             return
         # To read a DTensor's norm would take a collective. A small gradient shows afterwards what the clip did.

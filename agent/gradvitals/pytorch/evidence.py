@@ -23,6 +23,8 @@ class OwnNorms:
     def __init__(self) -> None:
         self.norms: list[float] = []
         self.group = 0
+        self.is_begun = False  # by a forward of DDP
+        self.per_step = 1  # reductions, in the last step that had any
         self._squares: float | None = None  # of the reduction under way
         self._unreadable = False
         self._pending: list[Any] = []
@@ -40,7 +42,7 @@ class OwnNorms:
 
     def end_reduction(self) -> bool:
         """Returns whether there was one."""
-        squares, self._squares = self._squares, None
+        squares, self._squares, self.is_begun = self._squares, None, self.is_begun and self._squares is None
         if squares is not None and not self._unreadable:
             last = self.norms.pop() if len(self.norms) == MAX_REDUCTIONS else 0.0
             self.norms.append(math.sqrt(squares + last * last))
@@ -49,6 +51,7 @@ class OwnNorms:
     def take(self) -> list[float]:
         self.end_reduction()
         norms, self.norms = self.norms, []
+        self.per_step = len(norms) or self.per_step
         return norms
 
     # DDP reduces from hooks in C++, so only a hook on each parameter comes before it.
@@ -56,7 +59,7 @@ class OwnNorms:
     def arm(self, parameters: Parameters) -> None:
         """Under `no_sync` the hooks are taken out, so that a micro-batch pays nothing for them."""
         ddps = [ddp for reference in parameters.ddps if (ddp := reference()) is not None]
-        wanted = any(internals.will_reduce(ddp, in_pipeline=parameters.is_staged) for ddp in ddps)
+        wanted = any(internals.will_reduce(ddp, in_pipeline=parameters.is_staged, begun=self.is_begun) for ddp in ddps)
         wanted = wanted and not self._unreadable and not internals.is_autograd_compiled()
         if wanted and self._hooked_for is not parameters.ddps:
             self._hook(parameters, ddps)

@@ -1,12 +1,13 @@
 """Every private torch API that the agent uses. `patches` wraps the functions that are named here."""
 
+import functools
 import importlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._C._dynamo.eval_frame import get_eval_frame_callback
+from torch._C._dynamo.eval_frame import get_eval_frame_callback as get_eval_frame_callback
 from torch._dynamo import compiled_autograd
 from torch._dynamo.eval_frame import skip_code as skip_code
 from torch.amp.grad_scaler import OptState
@@ -28,9 +29,11 @@ TARGETS = {
     "torch.amp:GradScaler.unscale_": "unscale",
     "torch.amp:GradScaler.step": "scaler step",
 }
+FORWARD_TARGETS = {"torch.nn:Module._compiled_call_impl": "module call"}
 PARALLEL_TARGETS = {
     "torch.nn.parallel:DistributedDataParallel.__init__": "wrapper made",
-    "torch.nn.parallel:DistributedDataParallel._pre_forward": "wrapper used",
+    "torch.nn.parallel:DistributedDataParallel._pre_forward": "DDP forward",
+    "torch.nn.parallel.distributed:_DDPJoinHook.main_hook": "joined",
     f"{_FSDP1}:FullyShardedDataParallel.clip_grad_norm_": "FSDP1 clip",
     f"{_FSDP1}.sharded_grad_scaler:ShardedGradScaler.unscale_": "unscale",
     f"{_FSDP1}._runtime_utils:_post_backward_hook": "FSDP1 backward",
@@ -67,7 +70,36 @@ def is_autograd_compiled() -> bool:
 
 
 backward_id: Callable[[], int] = torch._C._current_graph_task_id  # -1 outside a backward
+sequence_number: Callable[[], int] = torch._C._autograd._get_sequence_nr  # of this thread's next operation
+is_tracing: Callable[[], bool] = torch._C._is_tracing
+no_dispatch_modes: Callable[[], Any] = torch._C._DisableTorchDispatch
 at_end_of_backward: Callable[[Callable[[], None]], None] = torch.autograd.Variable._execution_engine.queue_callback
+
+
+def sequence_number_of(node: Any) -> int:
+    number: int = node._sequence_nr()
+    return number
+
+
+@functools.cache
+def _saved_names(kind: type) -> list[str]:
+    return [name.removeprefix("_raw_saved_") for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
+def saved_by(node: Any) -> Iterator[tuple[str, Tensor]]:
+    """Leaves out what is freed, was changed in place, or is behind a hook: to unpack that may run forward again."""
+    for name in _saved_names(node.__class__):
+        try:
+            raw = getattr(node, f"_raw_saved_{name}")
+            several = isinstance(raw, tuple | list)
+            if any(one is not None and one.unpack_hook is not None for one in (raw if several else [raw])):
+                continue
+            is_custom = isinstance(node, torch.autograd.function.BackwardCFunction)
+            values = node.saved_tensors if is_custom else getattr(node, f"_saved_{name}")
+        except RuntimeError:
+            continue
+        named = [(f"{name}{i}", value) for i, value in enumerate(values)] if several else [(name, values)]
+        yield from (pair for pair in named if pair[1] is not None)
 
 
 def version_of(tensor: Tensor) -> int:
@@ -75,6 +107,13 @@ def version_of(tensor: Tensor) -> int:
     try:
         return tensor._version
     except RuntimeError:  # made in inference mode
+        return 0
+
+
+def gradient_versions(parameters: list[Tensor]) -> int:
+    try:
+        return sum([gradient._version for p in parameters if (gradient := p.grad) is not None])
+    except RuntimeError:  # as in `version_of`
         return 0
 
 
@@ -105,7 +144,8 @@ def unwrap(module: Module) -> Module:
 def unwrap_optimizer(optimizer: Any) -> Any:
     """Wrappers such as Accelerate's subclass `Optimizer` but have no hooks of their own."""
     while "_optimizer_step_pre_hooks" not in vars(optimizer):
-        if not isinstance(inner := getattr(optimizer, "optimizer", None), torch.optim.Optimizer):
+        inner = getattr(optimizer, "optimizer", getattr(optimizer, "optim", None))
+        if not isinstance(inner, torch.optim.Optimizer):
             raise TypeError(f"optimizer takes no step hooks; pass the one inside this {type(optimizer).__name__}")
         optimizer = inner
     return optimizer
@@ -126,14 +166,32 @@ def local_part(tensor: Any, *, wait: bool = True) -> Any:
     return local
 
 
+def settled_part(tensor: Any) -> Any:
+    """As `local_part`, or a subclass if a collective may still be writing it."""
+    return tensor._local_tensor
+
+
+def is_compiled(module: Module) -> bool:
+    return "_orig_mod" in module._modules or "_compiled_call_impl" in vars(module)
+
+
 def reduced_by(ddp: Any) -> list[Tensor]:
     parameters: list[Tensor] = ddp._module_parameters
     return parameters
 
 
-def will_reduce(ddp: Any, *, in_pipeline: bool) -> bool:
+def keeps_replicas_equal(ddp: Any) -> bool:
+    return not any(getattr(hook, "__name__", "") == "post_localSGD_hook" for hook, _ in ddp._comm_hooks)
+
+
+def begins_a_reduction(ddp: Any) -> bool:
+    """Of a forward that is about to run. One that follows it may reset what `will_reduce` reads."""
+    return torch.is_grad_enabled() and bool(ddp.require_backward_grad_sync)
+
+
+def will_reduce(ddp: Any, *, in_pipeline: bool, begun: bool) -> bool:
     """Whether DDP's own hooks reduce the coming backward. A pipeline decides at backward, and others at forward."""
-    prepared = ddp.require_backward_grad_sync if in_pipeline else ddp.require_forward_param_sync
+    prepared = ddp.require_backward_grad_sync if in_pipeline else begun or ddp.require_forward_param_sync
     return bool(prepared and not ddp._use_python_reducer)
 
 

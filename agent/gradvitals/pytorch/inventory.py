@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from gradvitals.pytorch import internals, placements
 from gradvitals.pytorch.internals import FlatPart
 from gradvitals.pytorch.placements import Spread
+from gradvitals_protocol.text import clean_name
 
 
 @dataclass(slots=True)
@@ -21,6 +22,7 @@ class Item:
     spread: Spread | None = None  # as DDP or FSDP1 has it
     part: FlatPart | None = None
     optimizers: frozenset[int] = frozenset()
+    is_outside: bool = False  # only an optimizer has it
     is_copy: bool = False  # the optimizer's copy, in another dtype, of a parameter of the model
 
 
@@ -45,22 +47,32 @@ class Inventory:
         self.views: list[Iterable[Any]] = [internals.children(module).values() for module in modules]
         self.views += [internals.own_parameters(module).values() for module in modules if id(module) not in swapping]
         self._seen: set[int] = set()
+        self._names: dict[int, str] = {}  # the first of each parameter's
+        self.ties: dict[str, str] = {}  # each further name of a parameter, and its first
+        self.modules: list[tuple[str, Module]] = []  # those whose calls are seen
         self.items = [] if model is None else list(self._walk(model, "", ""))
         self._add_optimizers(optimizers)
         self.ddps = [ddp for ddp in around if isinstance(ddp, DistributedDataParallel) and self._add_ddp(ddp)]
 
     def _walk(self, module: Module, path: str, prefix: str) -> Iterator[Item]:
+        outer = module
         if id(module := _innermost(module)) in self._seen:
             return
         self._seen.add(id(module))
         if id(module) in self._stages:  # stages often have the same names
             path, prefix = "", self._stages[id(module)]
+        called = outer if internals.is_compiled(outer) else module
+        self.modules.append((clean_name((prefix + path).removesuffix(".")), called))
         for part, spread in self._parts.get(id(module), ()):
             yield Item(path + part.name, part.flat if part.original is None else part.original, prefix, spread, part)
         for name, found in internals.own_parameters(module).items():
             parameter = self._stand_ins.get(id(found), found)
-            if found is not None and (id(module), name) not in self._managed and id(parameter) not in self._seen:
-                self._seen.add(id(parameter))  # a tied parameter counts once
+            if found is None or (id(module), name) in self._managed:
+                continue
+            if id(parameter) in self._names:  # a tied parameter counts once
+                self.ties[prefix + path + name] = self._names[id(parameter)]
+            else:
+                self._names[id(parameter)] = prefix + path + name
                 yield Item(path + name, parameter, prefix)
         for name, child in module.named_children():
             yield from self._walk(child, f"{path}{name}.", prefix)
@@ -73,7 +85,7 @@ class Inventory:
             for number, group in enumerate(() if optimizer is None else optimizer.param_groups):
                 for place, parameter in enumerate(group["params"]):
                     if id(parameter) not in in_model and id(parameter) not in owners:
-                        outsiders.append(Item(f"param_groups.{number}.{place}", parameter))
+                        outsiders.append(Item(f"param_groups.{number}.{place}", parameter, is_outside=True))
                     owners.setdefault(id(parameter), set()).add(index)
         orphans = [item for item in self.items if id(item.tensor) not in owners and item.tensor.requires_grad]
         if _are_copies(outsiders, orphans):  # or each gradient would count twice

@@ -14,6 +14,7 @@ import torch
 from gradvitals.client import Client
 from gradvitals.pytorch import internals, patches
 from gradvitals.pytorch.capture import Capture
+from gradvitals.pytorch.forward import Forward
 from gradvitals.pytorch.parameters import Parameters
 from gradvitals.pytorch.watch import Watch
 from gradvitals.settings import DEFAULT_OUTBOX_BYTES, Globs, Payload, Settings, whole_number
@@ -27,8 +28,17 @@ _MOST_OPTIMIZERS = 32
 class Monitor(Client):
     """What `attach` returns. Watching goes on without it, until it is closed or the model and optimizers are gone."""
 
-    def __init__(self, model: torch.nn.Module, optimizers: list[Any], settings: Settings, step: int) -> None:
-        targets = patches.targets(parallel=settings.world_size > 1 or _is_distributed())
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        optimizers: list[Any],
+        settings: Settings,
+        step: int,
+        *,
+        activations: bool,
+        trace: bool,
+    ) -> None:
+        targets = patches.targets(parallel=settings.world_size > 1 or _is_distributed(), forward=activations or trace)
         names = [check_run_name(f"{settings.run}.opt{i}" if i else settings.run) for i in range(len(optimizers))]
         tracked = [Parameters(model, optimizers, i, settings) for i in range(len(optimizers))]
         # Another rank, such as another stage of a pipeline, may hold what the globs are meant for.
@@ -39,7 +49,10 @@ class Monitor(Client):
         identity = {"code": _script_digest(), "framework": clean_name(f"torch {torch.__version__}")}
         super().__init__([Stream(replace(settings, run=name), collector_of=settings.run, **identity) for name in names])
 
-        watch = Watch(model, self._streams)
+        self._forward = Forward(for_trace=trace)
+        for parameters in tracked if activations or trace else ():
+            parameters.tell_modules_to(self._forward.follow)
+        watch = Watch(model, self._streams, self._forward, trace=trace)
         self._watch, self._optimizers = weakref.ref(watch), [weakref.ref(optimizer) for optimizer in optimizers]
         # The model keeps the watch, so that training with another optimizer does not go unnoticed.
         self._tie = weakref.finalize(model, lambda *kept: None, watch, self)
@@ -54,7 +67,7 @@ class Monitor(Client):
             ]
             stream.before_close = weakref.WeakMethod(capture.finish)
         watch.captures.update(captures)
-        patches.add([watch, *captures], targets)
+        patches.add([watch, *captures, *(capture.reductions for capture in captures)], targets)
 
     @patches.uncompiled
     def note(self, *, loss: Any = None, batch: object = None, skipped: bool = False, loss_scale: Any = None) -> None:
@@ -63,7 +76,7 @@ class Monitor(Client):
         `loss_scale` is for a loop that multiplies its loss by hand. `skipped` ends the step, for a loop that will not
         apply this update.
         """
-        if (watch := self._watch()) is not None and watch.is_live:
+        if (watch := self._watch()) is not None and watch.stream.is_live:
             patches.enter(watch.note, loss, batch, skipped, loss_scale)
 
     def close(self, timeout_s: float | None = None) -> None:
@@ -76,6 +89,7 @@ class Monitor(Client):
             for handle in self._handles:
                 handle.remove()
             self._tie.detach()
+            self._forward.stop()
             patches.remove_if_unused()
 
     def _gives_way_to(self, model: torch.nn.Module, optimizers: list[Any]) -> bool:
@@ -99,6 +113,8 @@ def attach(
     exclude: Globs = None,
     sharded: Globs = None,
     outbox_bytes: int = DEFAULT_OUTBOX_BYTES,
+    activations: bool = True,
+    trace: bool = False,
 ) -> Monitor:
     """Reports each optimizer step's gradients: accumulated, unscaled and before clipping.
 
@@ -114,13 +130,16 @@ def attach(
     optimizers = [internals.unwrap_optimizer(one) for one in optimizers]
     if not len(set(map(id, optimizers))) == len(optimizers) <= _MOST_OPTIMIZERS:
         raise ValueError(f"optimizer must list at most {_MOST_OPTIMIZERS} optimizers, once each, got {len(optimizers)}")
+    for name, value in (("activations", activations), ("trace", trace)):
+        if not isinstance(value, bool):
+            raise TypeError(f"{name} must be True or False, got {_shown(value)}")
     step = whole_number("step", step, 0, MAX_STEP)
     settings = Settings.resolve(run, None, None, endpoint, payload, outbox_bytes, include, exclude, sharded)
     asked = run, settings.endpoint
     for earlier, asked_then in list(_asked_for.items()):
         if asked_then == asked and earlier._gives_way_to(model, optimizers):
             earlier.close()
-    monitor = Monitor(model, optimizers, settings, step)
+    monitor = Monitor(model, optimizers, settings, step, activations=activations, trace=trace)
     _asked_for[monitor] = asked
     return monitor
 

@@ -4,7 +4,7 @@ import hashlib
 import itertools
 import operator
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import fields, replace
 from typing import Any
 
@@ -18,8 +18,9 @@ from gradvitals.settings import Settings
 from gradvitals_kernels.spans import CODE, LENGTH, Spans, locate
 from gradvitals_protocol.limits import MAX_PARAMETERS
 from gradvitals_protocol.messages import PLAIN, Layout
-from gradvitals_protocol.text import counted
+from gradvitals_protocol.text import clean_name, counted
 
+Follow = Callable[[list[tuple[str, torch.nn.Module]]], None]
 _UNDECLARED = Spread(PLAIN, 1)
 
 
@@ -35,10 +36,19 @@ class Parameters:
         self._container = model if type(model) in (torch.nn.ModuleList, torch.nn.ModuleDict) else None
         self._optimizers = [weakref.ref(optimizer) for optimizer in optimizers]
         self._index, self._settings = index, settings
+        self._follow: Follow | None = None
+        self.ties: dict[str, str] = {}
+        self.untied: list[str] = []  # two names that shared a parameter, until that is reported
         self._wrappers: weakref.WeakSet[Any] = weakref.WeakSet()
         self.layout = make_layout([], settings)
         self._forms: tuple[list[int], list[int]]  # each gradient's length and format, when last seen
         self._rescan(model)
+
+    def tell_modules_to(self, follow: Follow) -> None:
+        """Now, and whenever they may have changed."""
+        self._follow = follow
+        if (model := self.model()) is not None:
+            self._rescan(model)
 
     def refresh(self) -> None:
         """Follows parameters that were replaced, added or removed. A tenth of the cost of `named_parameters`."""
@@ -53,12 +63,19 @@ class Parameters:
             self._wrappers.add(wrapper)
             self._rescan(model)
 
+    def holds_any(self, tensors: Sequence[Any]) -> bool:
+        return not self.ids.isdisjoint(map(id, tensors))
+
     def positions_of(self, tensors: Sequence[Any]) -> list[int]:
         wanted = set(map(id, tensors))
         return [position for position, tensor in enumerate(self.tensors) if id(tensor) in wanted]
 
-    def locate_gradients(self) -> tuple[Spans, list[int]]:
-        """What this rank holds of the gradients, and the positions of the frozen parameters."""
+    def has_strays(self) -> bool:
+        """Whether the optimizer holds tensors that are not in the model and get no gradient."""
+        return any(item.is_outside and item.tensor.grad is None for item in self.items)
+
+    def locate_gradients(self, left_out: Sequence[int]) -> tuple[Spans, list[int]]:
+        """What this rank holds of the gradients, and the positions of those that are frozen or left out."""
         gradients: list[Any] = [p.grad if p.requires_grad else None for p in self.tensors]
         moved = False
         for i in self._dtensors:
@@ -66,6 +83,8 @@ class Parameters:
                 self._placements[i], moved = gradients[i].placements, True
         for i in self._indirect:
             gradients[i] = self.gradient_at(i)
+        for i in left_out:
+            gradients[i] = None
         spans = locate(gradients)
         lengths, codes = spans.cells[LENGTH::3], spans.cells[CODE::3]
         for i in spans.absent:
@@ -73,7 +92,7 @@ class Parameters:
         if moved or (lengths, codes) != self._forms:  # as after `.half()`, or a lazy module's first forward
             self._forms = lengths, codes
             self._describe()
-        return spans, [i for i in spans.absent if not self.tensors[i].requires_grad]
+        return spans, [*left_out, *(i for i in spans.absent if not self.tensors[i].requires_grad)]
 
     def gradient_at(self, position: int) -> Any:
         item = self.items[position]
@@ -111,6 +130,13 @@ class Parameters:
         if len(items) > MAX_PARAMETERS:
             raise ValueError(f"{len(items):,} parameters are over the limit of {MAX_PARAMETERS:,}")
         self.items, self.tensors = items, [item.tensor for item in items]
+        if self._follow:
+            self._follow(inventory.modules)
+        names = {item.prefix + item.name for item in inventory.items}
+        for alias, name in self.ties.items() if self._index == 0 else ():
+            if alias in names and name in names:
+                self.untied = [clean_name(name), clean_name(alias)]
+        self.ties = inventory.ties
         self.ids = set(map(id, self.tensors))
         self.ddps = [weakref.ref(ddp) for ddp in inventory.ddps]
         self.orphans = [i for i, item in enumerate(items) if not item.optimizers]
@@ -145,6 +171,7 @@ class Parameters:
             whole=not any(by_hand) and any(spread.ranks == settings.world_size > 1 for spread in spreads),
             model=f"{counted(len(common), 'parameter')} ({hashlib.sha256(repr(common).encode()).hexdigest()[:8]})",
         )
+        self.is_all_declared = all(spread.ranks > 1 for spread in spreads)
         self.has_terms = any(placement.terms > 1 for placement in layout.placements)
         if any(getattr(layout, field.name) != getattr(self.layout, field.name) for field in fields(Layout)):
             self.layout = layout

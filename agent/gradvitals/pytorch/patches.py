@@ -14,22 +14,23 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from gradvitals.log import swallow
-from gradvitals.pytorch import internals
+from gradvitals.pytorch import internals, taps
 from gradvitals.pytorch.internals import backward_id, is_near_compiler, skip_code
+from gradvitals.stream import Stream
 
 Call = Callable[..., Any]
 F = TypeVar("F", bound=Call)
 
 
 class Listener(Protocol):
-    """Hears each event that it has a method for."""
+    """Hears each event that it has a method for, until its stream closes."""
 
-    @property
-    def is_live(self) -> bool: ...
+    stream: Stream
 
 
 _lock = threading.RLock()
 _listeners: tuple["weakref.ref[Listener]", ...] = ()
+_handlers: dict[str, list[tuple["weakref.ref[Listener]", Call]]] = {}  # by event
 _installed: dict[tuple[Any, str], tuple[Call, Call]] = {}  # the original and its wrapper
 
 
@@ -53,24 +54,41 @@ def hook(handler: Call) -> Call:
 
 
 def _tell(event: str, *arguments: Any) -> None:
-    for reference in _listeners:
-        if (handler := getattr(listener := reference(), event, None)) and listener and listener.is_live:
-            enter(handler, *arguments)
+    """As `enter`, for each listener."""
+    if is_near_compiler():
+        _tell_uncompiled(event, *arguments)
+        return
+    for reference, method in _handlers.get(event, ()):
+        if (listener := reference()) is not None and listener.stream.is_live:
+            try:
+                method(listener, *arguments)
+            except Exception as error:
+                swallow(method, error)
 
 
-_enter_uncompiled = uncompiled(enter)
+_enter_uncompiled, _tell_uncompiled = uncompiled(enter), uncompiled(_tell)
 for _function in (enter, _tell, is_near_compiler):
     skip_code(_function.__code__)
+
+
+def _note_compiled_clip() -> bool:
+    """Runs while the clip is being traced, and leaves nothing in the graph."""
+    _tell("clip_is_compiled")
+    return True
+
+
+torch.compiler.assume_constant_result(_note_compiled_clip)
 
 
 def _wrap_backward(original: Call) -> Call:
     def backward(*args: Any, **kwargs: Any) -> Any:
         if backward_id() != -1:  # nested, as under reentrant checkpointing
             return original(*args, **kwargs)
-        _tell("before_backward")
+        roots = args[0] if args else kwargs.get("tensors")
+        loss = roots if (args[1] if len(args) > 1 else kwargs.get("grad_tensors")) is None else None
+        _tell("before_backward", loss, roots)
         result = original(*args, **kwargs)
-        weights = args[1] if len(args) > 1 else kwargs.get("grad_tensors")
-        _tell("after_backward", (args[0] if args else kwargs["tensors"]) if weights is None else None)
+        _tell("after_backward", loss)
         return result
 
     return uncompiled(backward, recursive=False)
@@ -78,7 +96,7 @@ def _wrap_backward(original: Call) -> Call:
 
 def _wrap_clip_by_norm(original: Call) -> Call:
     def clip(parameters: Any, max_norm: Any, total_norm: Any, *args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling():  # there, the clip shows as an edit instead
+        if is_dynamo_compiling() and _note_compiled_clip():  # there, the clip shows as an edit instead
             return original(parameters, max_norm, total_norm, *args, **kwargs)
         parameters = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
         _tell("before_clip_by_norm", parameters, max_norm, total_norm)
@@ -92,7 +110,7 @@ def _wrap_clip_by_norm(original: Call) -> Call:
 
 def _wrap_clip_by_value(original: Call) -> Call:
     def clip(parameters: Any, clip_value: Any, *args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling():
+        if is_dynamo_compiling() and _note_compiled_clip():
             return original(parameters, clip_value, *args, **kwargs)
         parameters = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
         _tell("before_clip_by_value", parameters, clip_value)
@@ -139,12 +157,15 @@ def _around(before: str | None, after: str | None, told: int = 1) -> Callable[[C
 
 _WRAPPERS: dict[str, Callable[[Call], Call]] = {
     "backward": _wrap_backward,
+    "module call": lambda original: taps.call,
     "clip by norm": _wrap_clip_by_norm,
     "clip by value": _wrap_clip_by_value,
     "unscale": _wrap_scaler("before_unscale", "after_unscale"),
     "scaler step": _wrap_scaler("before_scaler_step", "after_scaler_step"),
     "wrapper made": _around(None, "meet_wrapper"),
     "wrapper used": _around("meet_wrapper", None),
+    "DDP forward": _around("before_ddp_forward", None),
+    "joined": _around(None, "after_joined_pass"),
     "FSDP1 clip": _around("before_fsdp1_clip", "after_clip"),
     "FSDP1 backward": _around("in_fsdp1_backward", None, told=2),
     "FSDP2 backward": _around("in_fsdp2_backward", None),
@@ -154,33 +175,43 @@ _WRAPPERS: dict[str, Callable[[Call], Call]] = {
 }
 
 
-def targets(*, parallel: bool) -> dict[tuple[Any, str], str]:
+def targets(*, parallel: bool, forward: bool) -> dict[tuple[Any, str], str]:
     """Raises if this torch lacks one."""
     wanted = internals.TARGETS | (internals.PARALLEL_TARGETS if parallel else {})
+    wanted |= internals.FORWARD_TARGETS if forward else {}
     return {internals.resolve(target): kind for target, kind in wanted.items()}
 
 
 def add(listeners: list[Listener], wanted: dict[tuple[Any, str], str]) -> None:
-    global _listeners
     with _lock:
-        _listeners = tuple(map(weakref.ref, [*_live(), *listeners]))
+        _listen([*_live(), *listeners])
         for (owner, name), kind in wanted.items():
             if (owner, name) not in _installed:
                 original = getattr(owner, name)
-                wrapper = functools.update_wrapper(_WRAPPERS[kind](original), original, updated=())
+                wrapper = _WRAPPERS[kind](original)
+                if original is not None:
+                    functools.update_wrapper(wrapper, original, updated=())
                 _installed[owner, name] = original, wrapper
                 setattr(owner, name, wrapper)
 
 
 def remove_if_unused() -> None:
-    global _listeners
     with _lock:
-        _listeners = tuple(map(weakref.ref, _live()))
+        _listen(_live())
         for (owner, name), (original, wrapper) in [] if _listeners else list(_installed.items()):
             if getattr(owner, name) is wrapper:  # else another library has wrapped ours, which stays, inert
                 setattr(owner, name, original)
                 del _installed[owner, name]
 
 
+def _listen(listeners: list[Listener]) -> None:
+    global _listeners, _handlers
+    handlers: dict[str, list[tuple[weakref.ref[Listener], Call]]] = {}
+    for listener in listeners:
+        for event, method in vars(type(listener)).items():
+            handlers.setdefault(event, []).append((weakref.ref(listener), method))
+    _listeners, _handlers = tuple(map(weakref.ref, listeners)), handlers
+
+
 def _live() -> list[Listener]:
-    return [listener for reference in _listeners if (listener := reference()) is not None and listener.is_live]
+    return [listener for reference in _listeners if (listener := reference()) is not None and listener.stream.is_live]

@@ -19,6 +19,8 @@ def lowest_rank(process_group: Any) -> int:
 
 
 def of_ddp(ddp: Any) -> Spread:
+    if not internals.keeps_replicas_equal(ddp):
+        return Spread(Placement(), 1)
     return Spread(Placement(group=lowest_rank(ddp.process_group)), ddp.process_group.size())
 
 

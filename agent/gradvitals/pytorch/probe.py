@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, strided
 
 from gradvitals.pytorch.internals import is_dtensor, local_part, version_of
+from gradvitals_kernels.activations import load_sampling, view_of
 from gradvitals_kernels.arrays import has_memory
 
 _Window = ctypes.c_char * 512
@@ -20,13 +21,26 @@ class Probe:
     def __init__(self) -> None:
         self._sentinels: list[Tensor] = []
         self._chosen_from: Sequence[Tensor] = ()
+        self.is_on_orphans = False
 
-    def choose(self, parameters: Sequence[Tensor]) -> None:
-        """Takes the first and last parameters that have a gradient now, unless the first in use still does."""
+    def choose(self, parameters: Sequence[Tensor], orphans: Sequence[int]) -> None:
+        """Takes the first and last parameters that have a gradient now, unless the first in use still does.
+
+        The orphans, which no optimizer clears, are the last resort.
+        """
         if parameters is not self._chosen_from or not self._sentinels or self._sentinels[0].grad is None:
             live = [p for p in parameters if p.grad is not None]
+            orphaned = {id(parameters[i]) for i in orphans}
+            optimized = [p for p in live if id(p) not in orphaned]
+            live, self.is_on_orphans = optimized or live, not optimized
             live = [p for p in live if _held(p.grad).numel()] or live  # a rank's shard may be empty
             self._sentinels, self._chosen_from = live[:1] + live[1:][-1:], parameters
+
+    def sees_non_finite(self) -> bool:
+        """In the first few values of the first gradient, which a NaN from anywhere in backward reaches."""
+        if not self._sentinels or type(grad := self._sentinels[0].grad) is not Tensor or not (view := view_of(grad)):
+            return False
+        return bool(load_sampling().grade_all(view[0], min(view[1], 1024), view[2]))
 
     def glance(self) -> Glance:
         return [None if (grad := parameter.grad) is None else look_at(grad) for parameter in self._sentinels]
@@ -50,6 +64,10 @@ def look_at(tensor: Tensor) -> Look:
 
 def is_cleared(glance: Glance) -> bool:
     return all(look is None or (look[2] and not any(look[2])) for look in glance)
+
+
+def holds_values(glance: Glance) -> bool:
+    return any(look is not None and look[2].strip(b"\0") for look in glance)
 
 
 def is_replaced(before: Glance, now: Glance) -> bool:

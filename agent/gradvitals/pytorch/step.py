@@ -2,15 +2,13 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Any
-
-import torch
 
 from gradvitals.pytorch.edits import Edits, Shot
 from gradvitals.pytorch.evidence import OwnNorms
 from gradvitals.pytorch.losses import Loss
 from gradvitals.pytorch.parameters import Parameters
 from gradvitals.pytorch.probe import Glance
+from gradvitals.pytorch.sampler import Sampler
 from gradvitals.stream import Stream
 from gradvitals_protocol.messages import EXCLUDED, MISSING, UNOBSERVED, Evidence, Facts
 
@@ -32,31 +30,26 @@ class Step:
     loss: Loss = field(default_factory=Loss)
     backwards: int = 0  # from the first that reached these gradients
     glance: Glance | None = None  # the gradients as backward, the scaler or a clip left them
+    versions: int | None = None  # of all the gradients, as a clip left them
     early: Shot | None = None  # at the end of the last backward
     late: Shot | None = None  # at the clip or the step
     evidence: Evidence | None = None
     reduced: bool = False  # by a framework, in the last backward
+    probe_was_bad: bool = False  # at the end of the last backward
+    clipped_by_value: bool = False  # which makes an Inf finite
+    clip_spread_nan: bool = False  # perhaps from gradients that are not watched
     edited: bool = False
     replaced: bool = False
     unscaled: bool = False
+    orphans_are_stale: bool = False  # nothing has cleared their gradients
     is_spent: bool = False  # these gradients were already reported, as a skipped step
 
 
 class Reporter:
-    def __init__(self, stream: Stream, parameters: Parameters, edits: Edits, own: OwnNorms) -> None:
+    def __init__(self, stream: Stream, parameters: Parameters, edits: Edits, own: OwnNorms, sampler: Sampler) -> None:
         self.has_seen_gradient = False
         self._stream, self._parameters, self._edits, self._own = stream, parameters, edits, own
-
-    def learning_rate(self, optimizer: Any) -> float | None:
-        """The largest of the groups'."""
-        largest = None
-        for group in () if optimizer is None else optimizer.param_groups:
-            if type(rate := group.get("lr")) is not float:
-                is_number = isinstance(rate, int | float | torch.Tensor)
-                rate = self._stream.number("the learning rate", rate) if is_number else None
-            if rate is not None and (largest is None or rate > largest):
-                largest = rate
-        return largest
+        self._sampler = sampler
 
     def report(self, step: Step, note: Facts | None, after_backward: bool) -> None:
         facts, shot, own_norms, parameters = step.facts, step.late, self._own.take(), self._parameters
@@ -71,13 +64,13 @@ class Reporter:
         if step.edited and not math.isfinite(facts.loss or 0):
             facts.repaired |= shot.reading.is_finite()
         if step.early is not None:
-            unreduced = step.evidence is not None and not step.reduced
+            unreduced = step.evidence is not None and not (step.reduced and parameters.is_all_declared)
             shot, own_norm = self._edits.choose(
                 step.early, shot, facts, scaled_by_hand=by_hand, replaced=step.replaced, unreduced=unreduced
             )
             own_norms = own_norms or ([] if own_norm is None else [own_norm])
         elif step.edited or parameters.has_copies:
-            facts.edited, shot.scaled = step.edited, shot.scaled and not by_hand
+            facts.edited, shot.scaled = facts.edited or step.edited, shot.scaled and not by_hand
             if step.edited:
                 self._stream.once.warn("edit", _EDITED.format(run=self._stream.settings.run, step=facts.step))
         facts.scaled = shot.scaled and facts.loss_scale is not None and 0 < facts.loss_scale < math.inf
@@ -87,7 +80,8 @@ class Reporter:
             evidence.own_norms, evidence.own_group, evidence.terms = own_norms, self._own.group, shot.terms
             if shot.layout is not parameters.layout:
                 evidence.weighed, evidence.weights = [], b""
-        self._stream.submit(shot.layout, facts, shot.reading, evidence)
+        layout, sample = self._sampler.end_step(shot, facts)
+        self._stream.submit(layout, facts, shot.reading, evidence, sample)
 
     def _check_for_hidden_gradients(self, shot: Shot) -> None:
         model = self._parameters.model()

@@ -1,11 +1,15 @@
-"""What the captures of one `attach` share: the user's note, and a lookout for updates that none of them sees."""
+"""What the captures of one `attach` share: forward, the user's note, and a lookout for unseen updates."""
 
 import weakref
 from typing import TYPE_CHECKING, Any
 
 import torch
 
+from gradvitals.pytorch import internals
+from gradvitals.pytorch.forward import Forward
+from gradvitals.pytorch.grading import tensors_in
 from gradvitals.pytorch.probe import look_at
+from gradvitals.pytorch.trace import Culprit, Trace
 from gradvitals.stream import Stream
 from gradvitals_protocol.messages import Facts
 
@@ -21,9 +25,11 @@ _UNSEEN = (
 class Watch:
     """The captures and the model own this. It holds them weakly, and the streams close when it is gone."""
 
-    def __init__(self, model: torch.nn.Module, streams: list[Stream]) -> None:
+    def __init__(self, model: torch.nn.Module, streams: list[Stream], forward: Forward, *, trace: bool) -> None:
         self.captures: weakref.WeakSet[Capture] = weakref.WeakSet()
-        self.streams = streams
+        self.streams, self.stream, self.forward = streams, streams[0], forward
+        self._traces = trace
+        self._trace: Trace | None = None
         self.backwards = 0  # of any model, since `attach`
         self.in_update = False
         self._model = weakref.ref(model)
@@ -32,17 +38,14 @@ class Watch:
         self._last_step_at, self._most_backwards = 0, 1
         self._next_look = 2
         self._weights: list[Any] = []  # at each look since the last step
+        weakref.finalize(self, forward.stop).atexit = False
         for stream in streams:
             weakref.finalize(self, stream.close_in_background).atexit = False
-
-    @property
-    def is_live(self) -> bool:
-        return self.streams[0].is_live
 
     def note(self, loss: Any, batch: object, skipped: bool, loss_scale: Any) -> None:
         if self._note is None or self._note_used_by:
             self._note, self._note_used_by = Facts(0), set()
-        self.streams[0].describe(self._note, loss, loss_scale, batch)
+        self.stream.describe(self._note, loss, loss_scale, batch)
         captures = list(self.captures)
         for capture in captures:
             capture.noted()
@@ -69,9 +72,23 @@ class Watch:
         self._last_step_at, self._next_look = self.backwards, 2 * self._most_backwards
         if self._weights:
             self._weights = []
-            self.streams[0].link.notice = None
+            self.stream.link.notice = None
+
+    def before_backward(self, loss: Any, roots: Any) -> None:
+        self.forward.end_pass(loss)
+        if self._traces and not internals.is_autograd_compiled():
+            self._end_trace()  # of a backward that raised
+            if (root := next((tensor for tensor in tensors_in(roots) if tensor.requires_grad), None)) is not None:
+                self._trace = Trace(root)
+                self._trace.arm()
+
+    def _end_trace(self) -> Culprit | None:
+        trace, self._trace = self._trace, None
+        return trace.disarm() if trace else None
 
     def after_backward(self, root: object) -> None:
+        if self._traces:
+            self.forward.add_traced(self._end_trace())
         if self._note_used_by:
             self._note, self._note_used_by = None, set()
         self.backwards += 1
@@ -80,7 +97,7 @@ class Watch:
             self._weights = [*self._weights[-2:], self._look_at_weights()]
             # One change may be a checkpoint being loaded.
             if len(self._weights) == 3 and self._weights[0] != self._weights[1] != self._weights[2]:
-                self.streams[0].give_notice(_UNSEEN.format(count=count))
+                self.stream.give_notice(_UNSEEN.format(count=count))
 
     def _look_at_weights(self) -> list[Any]:
         model, captures = self._model(), list(self.captures)

@@ -1,17 +1,27 @@
 """The registry. To add a detector, write its file and list it here."""
 
 from gradvitals_collector.detectors.base import Detector
+from gradvitals_collector.detectors.dead_units import DeadUnits
 from gradvitals_collector.detectors.identity_mismatch import IdentityMismatch
 from gradvitals_collector.detectors.loss_scale_collapse import LossScaleCollapse
 from gradvitals_collector.detectors.monitoring_gap import MonitoringGap
 from gradvitals_collector.detectors.non_finite import NonFinite
+from gradvitals_collector.detectors.not_optimized import NotOptimized
 from gradvitals_collector.detectors.replica_mismatch import ReplicaMismatch
+from gradvitals_collector.detectors.saturation import Saturation
+from gradvitals_collector.detectors.stale_gradients import StaleGradients
 from gradvitals_collector.detectors.suspect_rank import SuspectRank
 from gradvitals_collector.detectors.tensor_conflict import TensorConflict
+from gradvitals_collector.detectors.weak_gradients import WeakGradients
 
 DETECTORS: tuple[type[Detector], ...] = (
     NonFinite,
     LossScaleCollapse,
+    Saturation,
+    DeadUnits,
+    NotOptimized,
+    WeakGradients,
+    StaleGradients,
     ReplicaMismatch,
     TensorConflict,
     IdentityMismatch,

@@ -1,14 +1,15 @@
 """What a detector sees, and what it says."""
 
-import itertools
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 from gradvitals_collector.auditor import Auditor
 from gradvitals_collector.gather import Rank
 from gradvitals_collector.merge import MergedStep
+from gradvitals_collector.samples import Samples
 from gradvitals_protocol.incidents import Kind, Severity
+from gradvitals_protocol.text import common_module, counted
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +37,11 @@ class RunView(Protocol):
     @property
     def auditor(self) -> Auditor: ...
 
+    @property
+    def samples(self) -> Samples: ...
+
+    def is_open(self, kind: Kind) -> bool: ...
+
     def is_paging(self, kind: Kind) -> bool: ...
 
 
@@ -56,5 +62,16 @@ def common_place(names: list[str]) -> str | None:
     """The one name, or else the path of the innermost module that holds them all."""
     if len(names) == 1:
         return names[0]
-    levels = zip(*(name.split(".")[:-1] for name in names), strict=False)
-    return ".".join(level[0] for level in itertools.takewhile(lambda level: len(set(level)) == 1, levels)) or None
+    return common_module(name.rpartition(".")[0] for name in names) or None
+
+
+def name_some(names: list[str]) -> str:
+    """Parameters: the one name, or else their count, their module and the first few."""
+    if len(names) == 1:
+        return names[0]
+    under = f" under {place}" if (place := common_place(names)) else ""
+    return f"{counted(len(names), 'parameter')}{under} ({', '.join(names[:3])}{', ...' * (len(names) > 3)})"
+
+
+def and_others(names: Collection[str], noun: str) -> str:
+    return f" (likewise {counted(len(names) - 1, f'other {noun}')})" if len(names) > 1 else ""

@@ -18,9 +18,14 @@ class MonitoringGap:
     """
 
     def check(self, step: MergedStep, run: RunView) -> Iterator[Finding]:
+        number = step.facts.step
+        for part in step.parts.values():
+            if part.sample is not None and (because := part.sample.unseen_because):
+                text = f"the outputs of some modules are not observed: {because}. Their gradients are still checked."
+                yield Finding(_GAP, Severity.INFO, number, text, cause="outputs")
+                break
         if not step.is_incomplete:
             return
-        number = step.facts.step
         if step.absent_ranks:
             yield _absent_ranks(step, run)
         elif names := [step.names[i] for i in np.flatnonzero(step.short & ~step.unobserved)]:

@@ -5,7 +5,9 @@ import numpy as np
 
 from gradvitals_collector.blame import blame
 from gradvitals_collector.detectors.base import Finding, RunView, common_place, name_ranks
+from gradvitals_collector.detectors.origin_words import advice_on, place_of
 from gradvitals_collector.merge import MergedStep
+from gradvitals_collector.origins import origin_in_backward, reported_origin
 from gradvitals_protocol.incidents import Kind, Severity
 from gradvitals_protocol.text import counted
 
@@ -39,20 +41,32 @@ class NonFinite:
                 severity, outcome = Severity.INFO, f"The update was {handling}"
 
         where = common_place([step.names[i] for i in bad])
+        what = _what(step, bad.tolist(), where)
         forward_failed = not math.isfinite(facts.loss or 0) or facts.forward_finite is False
         phase = "forward" if forward_failed else "backward" if facts.forward_finite else None
         ranks, reason = blame(step)
+        origin, witnesses = reported_origin(step, ranks) or (None, [])
+        if origin is None and not forward_failed:
+            origin = origin_in_backward(step)
+        if origin is None:
+            lead, detail = what, _PHASES[phase]
+        else:
+            ranks = ranks or (witnesses if len(witnesses) < len(step.parts) else [])
+            phase, where = origin.phase, where if origin.phase == "backward" and len(bad) == 1 else origin.where
+            lead = f"first non-finite value in {phase}, {place_of(origin)}"
+            all_zero = not (len(bad) or step.summaries.total().norm) and bool((step.states >= 0).any())
+            detail = f"{what[0].upper()}{what[1:]}. {advice_on(origin, all_zero=all_zero)}"
         rank = ranks[0] if len(ranks) == 1 else None
-        origin = f", {name_ranks(ranks, run)}" if ranks else ""
+        who = f", {name_ranks(ranks, run)}" if ranks else ""
         label = (facts if rank is None else step.parts[rank].facts).batch
         batch = "" if label is None else f", batch {label}"
         clean = "no clean step before it" if run.last_clean_step is None else f"last clean step {run.last_clean_step}"
-        text = f"{_what(step, bad.tolist(), where)}{origin}{batch}. {reason}{_ORIGINS[phase]}{outcome}; {clean}."
+        text = f"{lead}{who}{batch}. {reason}{detail}{outcome}; {clean}."
         # A rank that comes late may know more of how it began. Once step numbers go back, they no longer say so.
         yield Finding(Kind.NON_FINITE, severity, first, text, where, rank, phase, corrects=facts.lap == 0)
 
 
-_ORIGINS = {"forward": "It began in forward. ", "backward": "The loss was finite. ", None: ""}
+_PHASES = {"forward": "It began in forward. ", "backward": "The loss was finite. ", None: ""}
 
 
 def _what(step: MergedStep, bad: list[int], where: str | None) -> str:

@@ -9,9 +9,18 @@ from gradvitals_protocol.text import counted
 
 
 class TensorConflict:
-    """A parameter takes a new shape or dtype, or has two across the ranks. It lasts for as long as ranks disagree."""
+    """A parameter takes a new shape or dtype, has two across the ranks, or loses its tie to another."""
 
     def check(self, step: MergedStep, run: RunView) -> Iterator[Finding]:
+        for part in step.parts.values():
+            if part.sample is not None and part.sample.untied:
+                first, second = part.sample.untied
+                text = (
+                    f"{second} was tied to {first}, and is now a parameter of its own. `to_empty` and "
+                    "`load_state_dict(assign=True)` do that: tie them again afterwards."
+                )
+                yield Finding(Kind.TENSOR_CONFLICT, Severity.WARNING, step.facts.step, text, second, cause="tie")
+                break
         across_ranks = np.flatnonzero(step.alignment.has_conflicting_forms) if len(step.parts) > 1 else ()
         names = [step.names[i] for i in across_ranks] or list(dict.fromkeys(run.auditor.new_conflicts))
         if not names:

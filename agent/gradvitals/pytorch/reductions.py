@@ -1,0 +1,38 @@
+"""Hears DDP, FSDP and pipelines at work, and reads this rank's own gradient just before FSDP reduces it."""
+
+from typing import Any
+
+from gradvitals.pytorch import internals, placements
+from gradvitals.pytorch.evidence import OwnNorms
+from gradvitals.pytorch.parameters import Parameters
+from gradvitals.stream import Stream
+
+
+class Reductions:
+    def __init__(self, stream: Stream, parameters: Parameters, own: OwnNorms) -> None:
+        self.stream, self._parameters, self._own = stream, parameters, own
+        self.in_fsdp = False  # its backward has reached these parameters; with sync off, nothing shows in `.grad`
+
+    def meet_wrapper(self, wrapper: Any) -> None:
+        self._parameters.meet(wrapper)
+
+    def before_ddp_forward(self, ddp: Any) -> None:
+        self._parameters.meet(ddp)
+        if any(ours() is ddp for ours in self._parameters.ddps):
+            self._own.is_begun |= internals.begins_a_reduction(ddp)
+
+    def in_fsdp1_backward(self, wrapper: Any, handle: Any) -> None:
+        self._parameters.meet(wrapper)
+        tensors, gradient = internals.fsdp1_backward(wrapper, handle)
+        if self._parameters.holds_any(tensors):
+            self.in_fsdp = True
+            if gradient is not None:
+                self._own.add([gradient], placements.lowest_rank(wrapper.process_group))
+
+    def in_fsdp2_backward(self, group: Any) -> None:
+        self.in_fsdp |= self._parameters.holds_any(internals.fsdp2_parameters(group.fsdp_params))
+
+    def before_fsdp2_reduction(self, fsdp_params: list[Any], gradients: list[Any]) -> None:
+        pairs = zip(internals.fsdp2_parameters(fsdp_params), gradients, strict=True)
+        if ours := [gradient for parameter, gradient in pairs if id(parameter) in self._parameters.ids]:
+            self._own.add(ours, self._parameters.meshes.lowest_rank(internals.fsdp2_mesh(fsdp_params)))

@@ -1,0 +1,75 @@
+"""Sees the calls of chosen modules, and stores nothing on them.
+
+A forward hook would be saved and copied with its module, break `jit.script` and CUDA graphs, and turn off the
+transformer's fast path. `Module.__call__` first looks for a compiled call, so `patches` puts `call` in that place, on
+the class.
+"""
+
+import itertools
+import os
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+from torch.compiler import is_dynamo_compiling
+
+from gradvitals.log import swallow
+from gradvitals.pytorch import internals
+from gradvitals.pytorch.internals import get_eval_frame_callback, sequence_number, skip_code
+from gradvitals_kernels.activations import Meter
+
+Began = tuple[int, int]  # by `clock`, and by autograd's count of operations
+See = Callable[["Tap", nn.Module, Began | None, tuple[Any, ...], dict[str, Any], Any], None]
+
+clock = itertools.count()
+_taps: dict[int, tuple["Tap", ...]] = {}  # by the module's id
+os.register_at_fork(after_in_child=_taps.clear)
+
+_FUNCTIONS = {nn.Tanh: "tanh", nn.Sigmoid: "sigmoid", nn.Softmax: "softmax", nn.ReLU: "relu", nn.ReLU6: "relu"}
+
+
+class Tap:
+    """`see` is called when the module returns. Under torch.compile it gets no `Began`, and must read nothing."""
+
+    def __init__(self, name: str, module: nn.Module, see: See) -> None:
+        self.name, self.see, self._key = name, see, id(module)
+        self.module = weakref.ref(module, self.remove)
+        self.meter = Meter(next((name for kind, name in _FUNCTIONS.items() if isinstance(module, kind)), None))
+        own = [p for p in internals.own_parameters(module).values() if p is not None]
+        is_table = isinstance(module, nn.Embedding | nn.EmbeddingBag)
+        self.multiplies = not is_table and any(nn.parameter.is_lazy(p) or p.ndim > 1 for p in own)
+        self.unit_dim = _unit_dim(module, has_parameters=bool(own))  # None: that of the module before it
+        self.place: tuple[int, int] | None = None  # sorts as the modules first finished
+        self.may_hold_inf = False  # as masked logits do
+        _taps[self._key] = (*_taps.get(self._key, ()), self)
+
+    def remove(self, _: object = None) -> None:
+        if others := tuple(tap for tap in _taps.pop(self._key, ()) if tap is not self):
+            _taps[self._key] = others
+
+
+def _unit_dim(module: nn.Module, *, has_parameters: bool) -> int | None:
+    if isinstance(module, nn.Softmax):
+        return 1 if module.dim is None else module.dim
+    if has_parameters and isinstance(kernel := getattr(module, "kernel_size", None), tuple):
+        return -1 - len(kernel)
+    if hasattr(module, "num_features") or isinstance(module, nn.GroupNorm):
+        return 1
+    return -1 if has_parameters else None
+
+
+def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    if is_dynamo_compiling() or (taps := _taps.get(id(module))) is None:
+        return module._call_impl(*args, **kwargs)
+    began = (next(clock), sequence_number()) if get_eval_frame_callback() is None else None
+    output = module._call_impl(*args, **kwargs)
+    for tap in taps:
+        try:
+            tap.see(tap, module, began, args, kwargs, output)
+        except Exception as error:
+            swallow(tap.see, error)
+    return output
+
+
+skip_code(call.__code__)

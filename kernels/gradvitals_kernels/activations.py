@@ -1,0 +1,113 @@
+"""Measures a module's output where it lies. No torch operation runs: one would upset selective checkpointing."""
+
+import functools
+import math
+import sys
+from collections import deque
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gradvitals_kernels.arrays import has_memory
+from gradvitals_kernels.formats import FLOAT16, FORMATS
+from gradvitals_kernels.summary import TensorSummary, load_kernels
+
+View = tuple[int, int, int, int, int]  # address, count and code, and then units and inner as `sampling` reads them
+
+FUNCTIONS = ("tanh", "sigmoid", "softmax", "relu")
+# Beyond these, tanh and sigmoid pass on under 2% of the gradient that they do at best.
+_UNPINNED = {"tanh": (-0.99, 0.99), "sigmoid": (0.005, 0.995), "softmax": (-math.inf, 0.99)}
+DEAD_WINDOW_SAMPLES = 3
+_FEWEST_ROWS = 48  # that a unit must sit out to be dead
+_FEWEST_UNITS = 4
+_MOST_READ_WHOLE = 2**14  # elements; up to here that is as quick as a column
+
+
+@functools.cache
+def load_sampling() -> ModuleType:
+    from gradvitals_kernels import sampling
+
+    return sampling
+
+
+@functools.cache
+def _torch_codes() -> dict[Any, int]:
+    return {getattr(sys.modules["torch"], form.name): code for code, form in enumerate(FORMATS)}
+
+
+def view_of(tensor: Any, unit_dim: int = -1) -> View | None:
+    """None unless it is a plain, dense, floating-point torch tensor with values in host memory."""
+    try:
+        if not tensor.is_cpu or (code := _torch_codes().get(tensor.dtype)) is None or not has_memory(tensor):
+            return None
+        shape, strides, count = tensor.shape, tensor.stride(), tensor.numel()
+        if not count or not (tensor.is_contiguous() or _is_dense(shape, strides)):
+            return None
+    except RuntimeError:  # sparse, nested, or inside a transform such as vmap
+        return None
+    if not -len(shape) <= unit_dim < len(shape) or shape[unit_dim] == 1:
+        return tensor.data_ptr(), count, code, 1, 1
+    return tensor.data_ptr(), count, code, shape[unit_dim], strides[unit_dim]
+
+
+def _is_dense(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
+    covered = 1
+    for stride, size in sorted(zip(strides, shape, strict=True)):
+        if size > 1 and stride != covered:
+            return False
+        covered *= size
+    return True
+
+
+def is_read_whole(view: View) -> bool:
+    """By the sentinel. float16 fails by one value overflowing, which a column would miss."""
+    return view[1] <= _MOST_READ_WHOLE or view[3] <= 32 or view[2] == FLOAT16
+
+
+class Activation(NamedTuple):
+    """A share that does not apply, or is not yet known, is NaN. `rms` and `abs_max` cover the finite values."""
+
+    size: float
+    rms: float
+    abs_max: float
+    non_finite_count: float
+    pinned_share: float
+    dead_share: float
+    is_float16: float
+
+
+class Meter:
+    """Measures one module's outputs, and remembers when each of a ReLU's units last fired."""
+
+    def __init__(self, function: str | None) -> None:
+        self.function = function
+        self._last_fired = np.zeros(0, np.int64)  # by the count of rows seen
+        self._rows = 0
+        self._starts: deque[int] = deque(maxlen=_FEWEST_ROWS)  # that count before each recent sample
+
+    def measure(self, view: View) -> Activation:
+        address, count, code, units, _ = view
+        row = load_kernels().scan_alone(np.array([view[:3]], np.int64), sys.maxsize)[0].tolist()
+        summary = TensorSummary.from_row(row)
+        pinned = dead = math.nan
+        if summary.is_finite and (bounds := _UNPINNED.get(self.function or "")):
+            by_row = self.function == "softmax"  # no row has two values above the bound
+            if units > 1 or not by_row:
+                pinned = load_sampling().count_outside(address, count, code, *bounds) / count * (units if by_row else 1)
+        elif summary.is_finite and self.function == "relu" and units >= _FEWEST_UNITS:
+            dead = self._dead_share(view)
+        rms, bad = math.hypot(summary.mean, summary.std), summary.nan_count + summary.inf_count
+        return Activation(count, rms, summary.abs_max, bad, pinned, dead, code == FLOAT16)
+
+    def _dead_share(self, view: View) -> float:
+        if len(self._last_fired) != view[3]:
+            self._last_fired, self._rows = np.zeros(view[3], np.int64), 0
+            self._starts.clear()
+        self._starts.append(self._rows)
+        self._rows += view[1] // view[3]
+        load_sampling().mark_fired(*view, self._last_fired, self._rows)
+        for start in list(self._starts)[-DEAD_WINDOW_SAMPLES::-1]:
+            if self._rows - start >= _FEWEST_ROWS:
+                return np.count_nonzero(self._last_fired <= start) / view[3]
+        return math.nan
