@@ -3,7 +3,6 @@
 import itertools
 import math
 import statistics
-import subprocess
 from collections.abc import Callable
 
 import numpy as np
@@ -40,7 +39,7 @@ def large_model(endpoint: str, name: str, dtype: str, micro_batches: int = 1) ->
     print_row(name, dtype, micro_batches, f"{cost * 1e3:.2f} ms", ratio)
 
 
-def tiny_model(endpoint: str, process: subprocess.Popen[bytes]) -> None:
+def tiny_model(endpoint: str, process: int) -> None:
     """Real training, with clipping, of a 2,767-parameter network."""
     layers = [torch.nn.Linear(20, 40), torch.nn.ReLU(), torch.nn.Linear(40, 40), torch.nn.ReLU()]
     model = torch.nn.Sequential(*layers, torch.nn.Linear(40, 7))
@@ -52,17 +51,19 @@ def tiny_model(endpoint: str, process: subprocess.Popen[bytes]) -> None:
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
 
-    def attached(payload: str) -> Callable[..., object]:
-        return lambda: gradvitals.attach(model, optimizer, payload=payload, endpoint=endpoint)
+    options = {"the defaults": {}, "`activations=False`": {"activations": False}, '`payload="raw"`': {"payload": "raw"}}
 
-    cases = list(itertools.product(("auto", "raw"), (True, False)))
+    def attached(name: str) -> Callable[..., object]:
+        return lambda: gradvitals.attach(model, optimizer, endpoint=endpoint, **options[name])
+
+    cases = list(itertools.product(options, (True, False)))
     contenders = {str(case): turn(step, 200, attached(case[0]), process if case[1] else None) for case in cases}
     seconds = interleave(contenders | {"bare": turn(step, 200)}, rounds=41)
     title = f"attach, on a tiny model whose step takes {statistics.median(seconds['bare']) * 1e6:.0f} µs"
-    print_header(title, "payload", "added by the agent", "with the collector on the same cores")
-    for payload in ("auto", "raw"):
-        costs = (added(seconds, str((payload, paused))) * 1e6 for paused in (True, False))
-        print_row(payload, *(against(cost, " µs", at_most=150 if payload == "auto" else None) for cost in costs))
+    print_header(title, "options", "added by the agent", "with the collector on the same cores")
+    for name, chosen in options.items():
+        costs = (added(seconds, str((name, paused))) * 1e6 for paused in (True, False))
+        print_row(name, *(against(cost, " µs", at_most=None if chosen else 150) for cost in costs))
 
 
 def payload_sizes(endpoint: str, kib: int) -> None:

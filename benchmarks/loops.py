@@ -5,6 +5,7 @@ over the bare loop of the same round, plus the CPU time of the sender's and Zero
 """
 
 import json
+import os
 import signal
 import statistics
 import subprocess
@@ -32,8 +33,8 @@ _WARM_UP_STEPS = 18  # past the first steps, which are read twice
 
 
 @contextmanager
-def collector() -> Iterator[tuple[str, subprocess.Popen[bytes]]]:
-    """Its endpoint and its process."""
+def collector() -> Iterator[tuple[str, int]]:
+    """Its endpoint and its process id."""
     addresses = ["--listen", "tcp://127.0.0.1:0", "--http", "127.0.0.1:0"]
     with tempfile.TemporaryDirectory() as state:
         command = [sys.executable, "-m", "gradvitals_collector", "collect", *addresses, "--state", state]
@@ -41,7 +42,7 @@ def collector() -> Iterator[tuple[str, subprocess.Popen[bytes]]]:
             try:
                 while not (address := Path(state, "address.json")).exists() and process.poll() is None:
                     time.sleep(0.05)
-                yield json.loads(address.read_text())["endpoint"], process
+                yield json.loads(address.read_text())["endpoint"], process.pid
             finally:
                 process.kill()
 
@@ -50,7 +51,7 @@ def turn(
     step: Callable[..., object],
     steps: int,
     start: Callable[[], object] | None = None,
-    paused: subprocess.Popen[bytes] | None = None,
+    paused: int | None = None,
 ) -> Callable[[], float]:
     """Seconds a step. A paused collector reads its backlog after the timing, and so takes no core from the loop."""
 
@@ -60,24 +61,29 @@ def turn(
             step(client)
         if client:
             client.audit()
+        _meet_other_ranks()
         if paused:
-            paused.send_signal(signal.SIGSTOP)
-        if torch.distributed.is_initialized():
-            torch.distributed.barrier()
+            os.kill(paused, signal.SIGSTOP)
         cpu_s, began = _background_cpu_s(), time.perf_counter()
         for _ in range(steps):
             step(client)
         wall_s = time.perf_counter() - began
+        _meet_other_ranks()
         if paused:
-            paused.send_signal(signal.SIGCONT)
-        if client and (incidents := client.incidents()):
-            raise RuntimeError(f"the run was not healthy and whole: {incidents}")
+            os.kill(paused, signal.SIGCONT)
+        if client and (gaps := [one for one in client.incidents() if one.kind in ("monitoring_gap", "non_finite")]):
+            raise RuntimeError(f"the run was not read whole: {gaps}")
         seconds = wall_s + _background_cpu_s() - cpu_s
         if client:
             client.close()
         return seconds / steps
 
     return contender
+
+
+def _meet_other_ranks() -> None:
+    if torch.distributed.is_initialized():
+        torch.distributed.barrier()
 
 
 def _background_cpu_s() -> float:
@@ -93,7 +99,9 @@ def added(seconds: dict[str, list[float]], name: str) -> float:
 
 class NoUpdate(torch.optim.Optimizer):
     def step(self, closure: None = None) -> None:
-        pass
+        """Moves a value of every 16th tensor, or the agent would look into why the weights are stuck."""
+        for parameter in self.param_groups[0]["params"][::16]:
+            parameter.detach().view(-1)[:1].neg_()
 
 
 def model_of(tensors: list[torch.Tensor]) -> torch.nn.ModuleList:

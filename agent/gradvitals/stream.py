@@ -27,7 +27,7 @@ from gradvitals_kernels.activations import load_sampling
 from gradvitals_kernels.arrays import as_numpy, is_torch_tensor
 from gradvitals_kernels.interrupts import reraise_if_signalled
 from gradvitals_kernels.packing import pack
-from gradvitals_kernels.spans import CODE, Spans
+from gradvitals_kernels.spans import CODE, LENGTH, Spans
 from gradvitals_kernels.summary import load_kernels, summarize_spans
 from gradvitals_protocol.messages import EXCLUDED, Evidence, Facts, Hello, Layout, Notice, Query, Sample, Verdict
 from gradvitals_protocol.text import clean_name, counted, printable
@@ -94,9 +94,11 @@ class Stream:
         states = array("b", spans.cells[CODE::3])
         for position in excluded:
             states[position] = EXCLUDED
-        limit = min(self._raw_limit_bytes, self._outbox.room_for_raw_bytes - 32 * len(states))
+        packed = None
+        if 2 * sum(spans.cells[LENGTH::3]) <= self._raw_limit_bytes:  # no value is smaller
+            packed = pack(spans, min(self._raw_limit_bytes, self._outbox.room_for_raw_bytes - 32 * len(states)))
         because = clean_name(next(iter(spans.errors.values()))) if spans.errors else None
-        return Reading(states.tobytes(), pack(spans, limit) or summarize_spans(spans), because)
+        return Reading(states.tobytes(), packed or summarize_spans(spans), because)
 
     def submit(
         self,

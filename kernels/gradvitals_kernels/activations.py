@@ -1,6 +1,7 @@
 """Measures a module's output where it lies. No torch operation runs: one would upset selective checkpointing."""
 
 import functools
+import itertools
 import math
 import sys
 from collections import deque
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradvitals_kernels.arrays import has_memory
+from gradvitals_kernels.arrays import LARGEST_OFFSET, has_memory
 from gradvitals_kernels.formats import FLOAT16, FORMATS
 from gradvitals_kernels.summary import TensorSummary, load_kernels
 
@@ -21,7 +22,7 @@ _UNPINNED = {"tanh": (-0.99, 0.99), "sigmoid": (0.005, 0.995), "softmax": (-math
 DEAD_WINDOW_SAMPLES = 3
 _FEWEST_ROWS = 48  # that a unit must sit out to be dead
 _FEWEST_UNITS = 4
-_MOST_READ_WHOLE = 2**14  # elements; up to here that is as quick as a column
+_codes: dict[Any, int] = {}  # of torch's dtypes
 
 
 @functools.cache
@@ -31,24 +32,25 @@ def load_sampling() -> ModuleType:
     return sampling
 
 
-@functools.cache
 def _torch_codes() -> dict[Any, int]:
-    return {getattr(sys.modules["torch"], form.name): code for code, form in enumerate(FORMATS)}
+    _codes.update({getattr(sys.modules["torch"], form.name): code for code, form in enumerate(FORMATS)})
+    return _codes
 
 
 def view_of(tensor: Any, unit_dim: int = -1) -> View | None:
     """None unless it is a plain, dense, floating-point torch tensor with values in host memory."""
     try:
-        if not tensor.is_cpu or (code := _torch_codes().get(tensor.dtype)) is None or not has_memory(tensor):
+        code, address, count = (_codes or _torch_codes()).get(tensor.dtype), tensor.data_ptr(), tensor.numel()
+        if code is None or not (tensor.is_cpu and count and (address > LARGEST_OFFSET or has_memory(tensor))):
             return None
-        shape, strides, count = tensor.shape, tensor.stride(), tensor.numel()
-        if not count or not (tensor.is_contiguous() or _is_dense(shape, strides)):
+        shape = tensor.shape
+        if not (is_contiguous := tensor.is_contiguous()) and not _is_dense(shape, tensor.stride()):
             return None
     except RuntimeError:  # sparse, nested, or inside a transform such as vmap
         return None
-    if not -len(shape) <= unit_dim < len(shape) or shape[unit_dim] == 1:
-        return tensor.data_ptr(), count, code, 1, 1
-    return tensor.data_ptr(), count, code, shape[unit_dim], strides[unit_dim]
+    if not -len(shape) <= unit_dim < len(shape) or (units := shape[unit_dim]) == 1:
+        return address, count, code, 1, 1
+    return address, count, code, units, 1 if is_contiguous and unit_dim == -1 else tensor.stride(unit_dim)
 
 
 def _is_dense(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
@@ -58,11 +60,6 @@ def _is_dense(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
             return False
         covered *= size
     return True
-
-
-def is_read_whole(view: View) -> bool:
-    """By the sentinel. float16 fails by one value overflowing, which a column would miss."""
-    return view[1] <= _MOST_READ_WHOLE or view[3] <= 32 or view[2] == FLOAT16
 
 
 class Activation(NamedTuple):
@@ -88,8 +85,7 @@ class Meter:
 
     def measure(self, view: View) -> Activation:
         address, count, code, units, _ = view
-        row = load_kernels().scan_alone(np.array([view[:3]], np.int64), sys.maxsize)[0].tolist()
-        summary = TensorSummary.from_row(row)
+        summary = TensorSummary.from_row(load_kernels().scan_one(address, count, code).tolist())
         pinned = dead = math.nan
         if summary.is_finite and (bounds := _UNPINNED.get(self.function or "")):
             by_row = self.function == "softmax"  # no row has two values above the bound
@@ -107,7 +103,7 @@ class Meter:
         self._starts.append(self._rows)
         self._rows += view[1] // view[3]
         load_sampling().mark_fired(*view, self._last_fired, self._rows)
-        for start in list(self._starts)[-DEAD_WINDOW_SAMPLES::-1]:
+        for start in itertools.islice(reversed(self._starts), DEAD_WINDOW_SAMPLES - 1, None):
             if self._rows - start >= _FEWEST_ROWS:
                 return np.count_nonzero(self._last_fired <= start) / view[3]
         return math.nan

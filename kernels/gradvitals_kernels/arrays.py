@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+LARGEST_OFFSET = 2**42  # of a view in its storage
 _DLPACK_HOST_DEVICES = (1, 3, 11)  # the CPU, and memory pinned by CUDA or ROCm
 
 
@@ -14,7 +15,10 @@ def is_torch_tensor(array: object) -> bool:
 
 
 def has_memory(tensor: Any) -> bool:
-    """A view of a storage that has been freed, as FSDP frees them, gives its offset for an address."""
+    """A view of a storage that has been freed, as FSDP frees them, gives its offset for an address.
+
+    There is no need to ask about an address above `LARGEST_OFFSET`.
+    """
     return bool(tensor.data_ptr() > tensor.storage_offset() * tensor.element_size())
 
 

@@ -31,6 +31,6 @@ ITEM_BYTES = tuple(form.bits // 8 for form in FORMATS)
 COUNT, MEAN, STD, NORM, ABS_MAX, ZEROS, NANS, INFS = range(8)
 COLUMNS = 8
 
-FINITE, HAS_INF, HAS_NAN = range(3)  # an array's grade: the worst that it holds
+GLANCED, FINITE, HAS_INF, HAS_NAN = range(-1, 3)  # an array's grade: the worst that it was seen to hold
 FLOAT16 = 2
 FLOAT16_LIMIT = 65504.0

@@ -8,10 +8,11 @@ import math
 import numpy as np
 
 from gradvitals_kernels.compiler import kernel
-from gradvitals_kernels.formats import FINITE, HAS_INF, HAS_NAN, ITEM_BYTES, Integers, Table
+from gradvitals_kernels.formats import FINITE, FLOAT16, GLANCED, HAS_INF, HAS_NAN, ITEM_BYTES, Integers, Table
 from gradvitals_kernels.simd import quick_sweep
 
 _PIECE = 2**16
+_MOST_READ_WHOLE = 2**14  # elements; up to here that is as quick as a column
 _RUNS, _RUN_LENGTH = 16, 64  # of the weights that are picked from one tensor
 _VIEW = "int64, int64, int64, int64, int64"  # address, count, code, units and inner
 
@@ -35,15 +36,21 @@ def grade_all(address: int, count: int, code: int) -> int:
 
 
 @kernel(f"int64({_VIEW})")
-def grade_cross(address: int, count: int, code: int, units: int, inner: int) -> int:
-    """One unit of every row, which shows a bad input to a matrix product, and one row, which shows a bad weight."""
+def sentinel(address: int, count: int, code: int, units: int, inner: int) -> int:
+    """The grade of one unit of every row, which shows a bad input to a matrix product, and of one row, which shows a
+    bad weight. If those are finite and are not the whole, GLANCED.
+
+    float16 is read whole, since it fails by one value overflowing.
+    """
+    if count <= _MOST_READ_WHOLE or units <= 32 or code == FLOAT16:
+        return grade_all(address, count, code)
     worst = FINITE
     for start in range(0, count, units * inner):
         for i in range(start, start + inner):
             worst = max(worst, _grade(_value(address, i, code)))
     for unit in range(units):
         worst = max(worst, _grade(_value(address, unit * inner, code)))
-    return worst
+    return worst or GLANCED
 
 
 @kernel("int64(int64, int64, int64, float64, float64)")
@@ -83,3 +90,16 @@ def pick_values(spans: Integers) -> Table:
         for j in range(min(count, longest)):
             picked[i, j] = _value(address, j + j // _RUN_LENGTH * gap, code)
     return picked
+
+
+@kernel("float64[:, ::1](float64[:, ::1], float64[:, ::1])")
+def compare_picks(old: Table, new: Table) -> Table:
+    """The norm of each row's change, and below that its norm from before."""
+    norms = np.zeros((2, len(old)))
+    for i in range(len(old)):
+        moved = size = 0.0
+        for j in range(old.shape[1]):
+            moved += (new[i, j] - old[i, j]) ** 2
+            size += old[i, j] ** 2
+        norms[0, i], norms[1, i] = math.sqrt(moved), math.sqrt(size)
+    return norms

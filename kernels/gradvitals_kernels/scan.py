@@ -159,6 +159,20 @@ def scan_alone(spans: Integers, limit_bytes: int) -> Table | None:
     return merge_groups(rows, bounds)
 
 
+@kernel("float64[::1](int64, int64, int64)")
+def scan_one(address: int, count: int, code: int) -> Table:
+    span = np.empty((1, 3), np.int64)
+    span[0, 0], span[0, 1], span[0, 2] = address, count, code
+    table: Any = scan_alone(span, 2**62)
+    return table[0]  # type: ignore[no-any-return]
+
+
+@kernel("float64(int64, int64, int64)")
+def square_norm(address: int, count: int, code: int) -> float:
+    row = scan_one(address, count, code)
+    return math.nan if row[NANS] else math.inf if row[INFS] else row[NORM] ** 2
+
+
 @kernel("int64(int64[:, ::1], int64[::1], float64[:, ::1], int64[::1])")
 def describe_job(spans: Integers, bounds: Integers, rows: Table, job: Integers) -> int:
     """Fills `job` with a cursor and the places of the other three arrays, and returns its address."""

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from gradvitals_kernels.arrays import flatten_array, flatten_tensor, has_memory, is_torch_tensor
+from gradvitals_kernels.arrays import LARGEST_OFFSET, flatten_array, flatten_tensor, has_memory, is_torch_tensor
 from gradvitals_kernels.formats import FORMATS, Integers
 from gradvitals_kernels.interrupts import reraise_if_signalled
 
@@ -22,7 +22,6 @@ _codes: dict[object, int] = {}  # of the NumPy and torch dtypes met so far
 # NumPy's C ABI puts the data pointer right after the object header. `.ctypes.data` takes six times as long.
 _DATA_POINTER_OFFSET = object.__basicsize__
 _pointer_at = ctypes.c_int64.from_address
-_LARGEST_OFFSET = 2**42  # of a view in its storage, so any address above it is a real one
 
 
 class UnsupportedArrayError(TypeError):
@@ -46,18 +45,18 @@ def locate(arrays: Iterable[Any]) -> Spans:
     owners = list(arrays)
     cells: list[int] = []
     spans = Spans(np.empty((len(owners), 3), np.int64), cells, owners, [], {}, {})
-    torch = sys.modules.get("torch")
-    tensor_type, channels_last = (torch.Tensor, torch.channels_last) if torch else (None, None)
+    torch: Any = sys.modules.get("torch")
+    tensor_type, parameter_type = (torch.Tensor, torch.nn.Parameter) if torch else (None, None)
     for position, array in enumerate(owners):
         kind = type(array)
         try:
             if (
-                kind is tensor_type
+                (kind is tensor_type or kind is parameter_type)
                 and (code := _codes.get(array.dtype)) is not None
                 and array.is_cpu
-                and (array.is_contiguous() or array.is_contiguous(memory_format=channels_last))
+                and (array.is_contiguous() or array.is_contiguous(memory_format=torch.channels_last))
                 and not array.is_neg()
-                and ((address := array.data_ptr()) > _LARGEST_OFFSET or has_memory(array))
+                and ((address := array.data_ptr()) > LARGEST_OFFSET or has_memory(array))
             ):
                 cells += address, array.numel(), code
                 continue

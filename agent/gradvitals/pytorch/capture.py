@@ -53,9 +53,8 @@ class Capture:
         self._reporter = Reporter(stream, parameters, self._edits, self.own, sampler)
 
     def __del__(self) -> None:
-        if self.stream.is_live and (
-            self._step.backwards or self._watch.unused_note
-        ):  # a function that returns at its NaN
+        """For a function that returns at its NaN."""
+        if self.stream.is_live and (self._step.backwards or self._watch.unused_note):
             self.stream.do_in_background(self.finish)
 
     @property
@@ -223,7 +222,7 @@ class Capture:
         step.facts.edited |= step.facts.clipped  # what a clip took from an earlier backward cannot be read back
         self._reporter.has_seen_gradient = True
         # A loop may clear a bad gradient, and skip the step, before any other event.
-        step.probe_was_bad = self._probe.sees_non_finite()
+        step.probe_was_bad = self._probe.sees_non_finite(glance)
         is_bad = step.probe_was_bad or not math.isfinite(step.loss.value(None) or 0)
         if (is_bad or self._edits.wants_reading(step.backwards)) and not self.parameters.has_copies:
             step.early = self._shoot()

@@ -7,14 +7,17 @@ from typing import Any
 import torch
 
 from gradvitals.pytorch import internals, patches, placements
+from gradvitals.pytorch.internals import backward_id
 from gradvitals.pytorch.parameters import Parameters
+from gradvitals_kernels.activations import view_of
 from gradvitals_kernels.arrays import as_numpy
 from gradvitals_kernels.spans import locate
-from gradvitals_kernels.summary import summarize_spans
+from gradvitals_kernels.summary import load_kernels, summarize_spans
 from gradvitals_protocol.limits import MAX_REDUCTIONS, MAX_TERM_BYTES
 from gradvitals_protocol.messages import Evidence, Layout
 
 WEIGHT_ROTATION_STEPS = 8
+_MOST_READ_ALONE = 2**19  # elements; more are worth sharing between threads
 
 
 class OwnNorms:
@@ -27,7 +30,7 @@ class OwnNorms:
         self.per_step = 1  # reductions, in the last step that had any
         self._squares: float | None = None  # of the reduction under way
         self._unreadable = False
-        self._pending: list[Any] = []
+        self._pending: dict[int, Any] = {}
         self._flushing_in = -1  # the backward whose end will flush them
         self._hooked: list[Any] = []  # handles
         self._hooked_for: object = None
@@ -82,7 +85,7 @@ class OwnNorms:
         self._hooked_for, self._armed = parameters.ddps, True
         for ddp in ddps:
             self.group = placements.lowest_rank(ddp.process_group)
-            hook = patches.hook(self._read_now if ddp.gradient_as_bucket_view else self._read_later)
+            hook = patches.hook(self._read_now) if ddp.gradient_as_bucket_view else self._read_later
             for parameter in internals.reduced_by(ddp):
                 if parameter.requires_grad and id(parameter) in parameters.ids:
                     self._hooked.append(handle := parameter.register_post_accumulate_grad_hook(hook))
@@ -90,18 +93,28 @@ class OwnNorms:
 
     def _read_now(self, parameter: Any) -> None:
         """A bucket view is reduced in place as soon as this returns."""
-        self.add([parameter.grad], self.group)
+        view = view_of(gradient) if type(gradient := parameter.grad) is torch.Tensor else None
+        if view is None or view[1] > _MOST_READ_ALONE:
+            self.add([gradient], self.group)
+        else:
+            self._squares = (self._squares or 0.0) + load_kernels().square_norm(*view[:3])
 
     def _read_later(self, parameter: Any) -> None:
-        """Any other gradient stays the rank's own until DDP's callback, which is queued after this one."""
-        self._pending.append(parameter.grad)
-        if self._flushing_in != (current := internals.backward_id()):
+        """Any other gradient stays the rank's own until DDP's callback, which is queued after this one.
+
+        It cannot raise, and so does without the cost of `patches.hook`.
+        """
+        self._pending[id(parameter)] = parameter.grad
+        if self._flushing_in != (current := backward_id()):
             self._flushing_in = current
             internals.at_end_of_backward(patches.hook(self._flush))
 
     def _flush(self) -> None:
-        pending, self._pending = self._pending, []
-        self.add(list({id(gradient): gradient for gradient in pending}.values()), self.group)
+        pending, self._pending = self._pending, {}
+        self.add(list(pending.values()), self.group)
+
+
+internals.skip_code(OwnNorms._read_later.__code__)
 
 
 class Scales:

@@ -1,9 +1,9 @@
 """Watches forward: a sentinel on every module's output at every step, and full figures at a sampled step."""
 
 import math
-import weakref
 from collections import deque
 from typing import Any
+from weakref import ref
 
 import torch
 from torch import Tensor, is_grad_enabled
@@ -14,8 +14,8 @@ from gradvitals.pytorch.grading import plain, tensors_in
 from gradvitals.pytorch.internals import backward_id, is_compiled, is_tracing, sequence_number, skip_code, version_of
 from gradvitals.pytorch.taps import Began, Tap, clock
 from gradvitals.pytorch.trace import Culprit
-from gradvitals_kernels.activations import Activation, is_read_whole, load_sampling, view_of
-from gradvitals_kernels.formats import HAS_INF
+from gradvitals_kernels.activations import Activation, load_sampling, view_of
+from gradvitals_kernels.formats import FINITE, GLANCED, HAS_INF
 from gradvitals_protocol.limits import MAX_MODULES
 from gradvitals_protocol.messages import Origin
 from gradvitals_protocol.text import clean_name
@@ -30,12 +30,13 @@ class Forward:
 
     def __init__(self, *, for_trace: bool) -> None:
         self.modules: Modules = {}
-        self._kernels = load_sampling()
+        self._sentinel = load_sampling().sentinel
         self._taps: dict[int, Tap] = {}
         self._trail: deque[origins.Call] = deque(maxlen=_TRAIL_CALLS)
         self._unit_dim = -1
         self._has_new_places = self._has_new_modules = self._has_compiled = False
         self._measured: dict[str, Activation] | None = {}  # None between samples
+        self._last_measured: tuple[object, int, Activation] | None = None
         self._unseen_because: str | None = None
         self.origin: Origin | None = None
         self._first_bad: Tap | None = None
@@ -69,23 +70,27 @@ class Forward:
             self._place(tap)
         if type(output) is not Tensor:
             output = plain(next(tensors_in(output), None))
-        if tap.unit_dim is not None:
-            self._unit_dim = tap.unit_dim
+        if (unit_dim := tap.unit_dim) is None:
+            unit_dim = self._unit_dim
+        elif tap.meter.function is None:
+            self._unit_dim = unit_dim
         if self._extents is not None:
             self._extents.append((tap.name, began[1], sequence_number()))
-        if output is None or (view := view_of(output, self._unit_dim)) is None:
-            if output is not None and not (output.is_cpu or output.is_meta):
-                self._unseen_because = f"they are on {output.device.type}, not in host memory"
+        if output is None:
             self._trail.append((tap, began[0], next(clock), None, 0, False, None))
             return
-        if self._measured is not None and tap.name not in self._measured:
-            self._measured[tap.name] = tap.meter.measure(view)
-        whole = is_read_whole(view)
-        found = self._kernels.grade_all(*view[:3]) if whole else self._kernels.grade_cross(*view)
-        fed = weakref.ref(args[0]) if args and type(args[0]) is Tensor else None
-        seen = weakref.ref(output), version_of(output), whole or tap.multiplies, fed
-        self._trail.append((tap, began[0], next(clock), *seen))
-        if found and origins.is_bad(tap, output, found) and (self.origin is None or self._is_told):
+        reference, version, trail = ref(output), version_of(output), self._trail
+        if (measured := self._measured) is not None and tap.name not in measured:
+            self._measure(tap, output, unit_dim, measured)
+        if trail and (last := trail[-1])[3] is reference and last[4] == version:  # as a container hands it on
+            found, vouched = GLANCED, last[5]
+        elif tap.is_harmless or (view := view_of(output, unit_dim)) is None:
+            found, vouched = GLANCED, False
+        else:
+            vouched = (found := self._sentinel(*view)) == FINITE or tap.multiplies
+        fed = ref(args[0]) if args and type(args[0]) is Tensor else None
+        trail.append((tap, began[0], next(clock), reference, version, vouched, fed))
+        if found > FINITE and origins.is_bad(tap, output, found) and (self.origin is None or self._is_told):
             self._found, self._found_at, self._is_told = found, next(clock), False
             self.origin, self._first_bad = origins.trace_back(list(self._trail), origins.has_bad_input(args, kwargs))
         if self.origin is not None and not tap.name and began[0] < self._found_at:
@@ -122,7 +127,7 @@ class Forward:
             self._is_told = True
 
     def begin_sample(self) -> None:
-        self._measured, self._unseen_because = {}, None
+        self._measured, self._last_measured, self._unseen_because = {}, None, None
 
     def end_sample(self) -> tuple[dict[str, Activation], str | None]:
         """Also says why any output could not be read."""
@@ -134,6 +139,17 @@ class Forward:
         if self._has_new_modules:
             self._has_new_modules = False
             self.modules = {tap.name: tap.meter.function for tap in self._in_order()}
+
+    def _measure(self, tap: Tap, output: Tensor, unit_dim: int, measured: dict[str, Activation]) -> None:
+        """A container, or a dropout that is off, hands on an output that has just been measured."""
+        key = ref(output), version_of(output)
+        if (last := self._last_measured) and last[0] is key[0] and last[1] == key[1] and not tap.meter.function:
+            measured[tap.name] = last[2]._replace(pinned_share=math.nan, dead_share=math.nan)
+        elif view := view_of(output, unit_dim):
+            measured[tap.name] = tap.meter.measure(view)
+            self._last_measured = *key, measured[tap.name]
+        elif not (output.is_cpu or output.is_meta):
+            self._unseen_because = f"they are on {output.device.type}, not in host memory"
 
     def _place(self, tap: Tap) -> None:
         """After the furthest module of this pass: a shared one keeps the place of its first call."""

@@ -108,7 +108,7 @@ class Parameters:
         if item.part is not None:
             return internals.fsdp1_weights(item.part.flat).detach()[item.part.span]
         if not internals.is_dtensor(item.tensor):
-            return item.tensor.detach()
+            return item.tensor
         pairs = zip(item.tensor.placements, self._placements[position], strict=True)
         alike = all(
             weights == gradient or (weights.is_replicate() and gradient.is_partial()) for weights, gradient in pairs

@@ -1,17 +1,17 @@
 """A glance at a few gradients, cheap enough for every backward, that shows whether they have changed since."""
 
 import ctypes
-import weakref
 from collections.abc import Sequence
 from typing import Any
+from weakref import ref
 
 from torch import Tensor, strided
 
 from gradvitals.pytorch.internals import is_dtensor, local_part, version_of
-from gradvitals_kernels.activations import load_sampling, view_of
-from gradvitals_kernels.arrays import has_memory
+from gradvitals_kernels.arrays import LARGEST_OFFSET, has_memory
 
-_Window = ctypes.c_char * 512
+_window_at = (ctypes.c_char * 512).from_address
+_ORDINARY_TOP_BYTES = bytes(byte for byte in range(256) if byte & 0x7C != 0x7C)  # in every float format
 
 Look = tuple[object, int, Any]  # a tensor's storage, weakly; its version; and some of its bytes
 Glance = list[Look | None]
@@ -36,11 +36,12 @@ class Probe:
             live = [p for p in live if _held(p.grad).numel()] or live  # a rank's shard may be empty
             self._sentinels, self._chosen_from = live[:1] + live[1:][-1:], parameters
 
-    def sees_non_finite(self) -> bool:
-        """In the first few values of the first gradient, which a NaN from anywhere in backward reaches."""
-        if not self._sentinels or type(grad := self._sentinels[0].grad) is not Tensor or not (view := view_of(grad)):
+    def sees_non_finite(self, glance: Glance) -> bool:
+        """In the first gradient, which a NaN from anywhere in backward reaches. All but infinite counts too."""
+        if not glance or glance[0] is None:
             return False
-        return bool(load_sampling().grade_all(view[0], min(view[1], 1024), view[2]))
+        size = self._sentinels[0].element_size()
+        return bool(glance[0][2][size - 1 :: size].translate(None, _ORDINARY_TOP_BYTES))
 
     def glance(self) -> Glance:
         return [None if (grad := parameter.grad) is None else look_at(grad) for parameter in self._sentinels]
@@ -53,13 +54,15 @@ def _held(tensor: Any) -> Any:
 def look_at(tensor: Tensor) -> Look:
     if type(tensor) is not Tensor:
         tensor = _held(tensor)
-    if tensor.layout is not strided or type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+            return None, version_of(tensor), b""
+    if tensor.layout is not strided:
         return None, version_of(tensor), b""
     window: Any = b""
-    if tensor.is_cpu and has_memory(tensor):
+    if tensor.is_cpu and ((address := tensor.data_ptr()) > LARGEST_OFFSET or has_memory(tensor)):
         size = tensor.nbytes if tensor.is_contiguous() else min(tensor.element_size(), tensor.nbytes)
-        window = _Window.from_address(tensor.data_ptr())[:size]
-    return weakref.ref(tensor.untyped_storage()), version_of(tensor), window
+        window = _window_at(address)[:size]
+    return ref(tensor.untyped_storage()), version_of(tensor), window
 
 
 def is_cleared(glance: Glance) -> bool:

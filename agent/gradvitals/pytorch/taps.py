@@ -27,6 +27,8 @@ _taps: dict[int, tuple["Tap", ...]] = {}  # by the module's id
 os.register_at_fork(after_in_child=_taps.clear)
 
 _FUNCTIONS = {nn.Tanh: "tanh", nn.Sigmoid: "sigmoid", nn.Softmax: "softmax", nn.ReLU: "relu", nn.ReLU6: "relu"}
+# These make no bad value from a good one, and the next module's sentinel sees any that they pass on.
+_HARMLESS = {nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid, nn.Dropout, nn.Flatten}
 
 
 class Tap:
@@ -39,6 +41,7 @@ class Tap:
         own = [p for p in internals.own_parameters(module).values() if p is not None]
         is_table = isinstance(module, nn.Embedding | nn.EmbeddingBag)
         self.multiplies = not is_table and any(nn.parameter.is_lazy(p) or p.ndim > 1 for p in own)
+        self.is_harmless = type(module) in _HARMLESS
         self.unit_dim = _unit_dim(module, has_parameters=bool(own))  # None: that of the module before it
         self.place: tuple[int, int] | None = None  # sorts as the modules first finished
         self.may_hold_inf = False  # as masked logits do

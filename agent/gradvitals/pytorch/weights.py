@@ -1,9 +1,8 @@
 """Reads a few values of the weights now and then: how far an update moves them, and which never move."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
-
-import numpy as np
 
 from gradvitals.pytorch.parameters import Parameters
 from gradvitals_kernels.activations import load_sampling
@@ -38,11 +37,11 @@ class Weights:
         if before is not None and before[:2] == (step, parameters.layout):
             turn, old = before[2:]
             if (new := _pick(parameters.weights_at, turn)).shape == old.shape:
-                with np.errstate(all="ignore"):
-                    moved, sizes = _norms(new - old), _norms(old)
-                read = np.flatnonzero(np.isfinite(moved) & (sizes + moved > 0)).tolist()
-                sample.updated = [turn[i] for i in read]
-                sample.update_norms, sample.weight_norms = moved[read].tolist(), sizes[read].tolist()
+                for position, moved, size in zip(turn, *load_sampling().compare_picks(old, new).tolist(), strict=True):
+                    if 0 < moved + size < math.inf:
+                        sample.updated.append(position)
+                        sample.update_norms.append(moved)
+                        sample.weight_norms.append(size)
         self._find_stuck(sample, parameters.positions_of(without_rate) if without_rate else [])
 
     def _find_stuck(self, sample: Sample, without_rate: list[int]) -> None:
@@ -50,6 +49,8 @@ class Weights:
         parameters = self._parameters
         nothing_moved = bool(sample.updated) and not any(sample.update_norms)
         suspects = range(len(parameters.tensors)) if nothing_moved else sorted({*parameters.orphans, *without_rate})
+        if not suspects and not self._digests:
+            return
         digests = self._digests_of([i for i in suspects if self._is_trained(i)])
         stuck = [i for i, digest in digests.items() if self._digests.get(id(parameters.tensors[i])) == digest]
         self._digests = {id(parameters.tensors[i]): digest for i, digest in digests.items()}
@@ -78,7 +79,3 @@ class Weights:
 def _pick(read: Callable[[int], Any], positions: Sequence[int]) -> Table:
     spans = locate(map(read, positions))
     return load_sampling().pick_values(spans.rows)  # type: ignore[no-any-return]
-
-
-def _norms(rows: Table) -> Table:
-    return np.sqrt(np.einsum("ij,ij->i", rows, rows))  # type: ignore[no-any-return]
