@@ -5,6 +5,7 @@ over the bare loop of the same round, plus the CPU time of the sender's and Zero
 """
 
 import json
+import logging
 import os
 import signal
 import statistics
@@ -29,6 +30,7 @@ LARGE: dict[str, Shapes] = {
     "5M model": MODELS["5M model"],
     "2,000 small": MODELS["2,000 small"],
 }
+logging.getLogger("gradvitals").setLevel(logging.ERROR)  # these loops do not really train
 _WARM_UP_STEPS = 18  # past the first steps, which are read twice
 
 

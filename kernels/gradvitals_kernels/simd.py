@@ -20,6 +20,7 @@ _LANES = 16
 _STREAMS = 4
 _CACHE_LINE_BYTES = 64
 _PREFETCH_BYTES = 2048
+_FASTER_WITHOUT_PREFETCH = ("znver4",)  # by a tenth
 
 _F32, _F64, _I32, _I64 = ir.FloatType(), ir.DoubleType(), ir.IntType(32), ir.IntType(64)
 _BYTES = ir.IntType(8).as_pointer()
@@ -157,7 +158,9 @@ def _prefetch(b: Any, address: Any) -> None:
     b.call(function, [b.inttoptr(b.add(address, _I64(_PREFETCH_BYTES)), _BYTES), _I32(0), _I32(3), _I32(1)])
 
 
-def _emit_loops(b: Any, form: Format, native_half: bool, address: Any, count: Any, careful: Any) -> list[Any]:
+def _emit_loops(
+    b: Any, form: Format, native_half: bool, prefetch: bool, address: Any, count: Any, careful: Any
+) -> list[Any]:
     """Rounds of one cache line or more from each stream, then single vectors, then single elements."""
     item_bytes = form.bits // 8
     vector_bytes = _LANES * item_bytes
@@ -168,7 +171,7 @@ def _emit_loops(b: Any, form: Format, native_half: bool, address: Any, count: An
         stream_bytes = b.mul(b.udiv(b.sub(end, address), _I64(stride * _STREAMS)), _I64(stride))
         with cgutils.for_range_slice(b, address, b.add(address, stream_bytes), _I64(stride)) as (at, _):
             heads = [b.add(at, b.mul(stream_bytes, _I64(stream))) for stream in range(_STREAMS)]
-            for head in heads:
+            for head in heads if prefetch else ():
                 _prefetch(b, head)
             vectors.read([b.add(head, _I64(offset)) for head in heads for offset in range(0, stride, vector_bytes)])
         address = b.add(address, b.mul(stream_bytes, _I64(_STREAMS)))
@@ -185,12 +188,14 @@ def _emit_loops(b: Any, form: Format, native_half: bool, address: Any, count: An
 
 def _emit_sweep(context: Any, b: Any, signature: Any, arguments: Any) -> Any:
     address, count, code, *careful = arguments
-    triple, _, features = context.codegen().magic_tuple()
+    triple, cpu, features = context.codegen().magic_tuple()
     native_half = "+f16c" in features.split(",") or triple.startswith(("aarch64", "arm64"))
     result = cgutils.alloca_once(b, context.get_value_type(signature.return_type), zfill=True)
     for index, form in enumerate(FORMATS):
         with b.if_then(b.icmp_signed("==", code, _I64(index))):
-            totals = _emit_loops(b, form, native_half, address, count, tuple(careful))
+            totals = _emit_loops(
+                b, form, native_half, cpu not in _FASTER_WITHOUT_PREFETCH, address, count, tuple(careful)
+            )
             b.store(context.make_tuple(b, signature.return_type, totals), result)
     return b.load(result)
 
