@@ -23,6 +23,7 @@ bench: .venv/dev.stamp
 	$(BIN)/python benchmarks/bench_agent.py
 	$(BIN)/python benchmarks/bench_ranks.py
 	$(BIN)/python benchmarks/bench_forward.py
+	$(BIN)/python benchmarks/bench_audit.py
 
 example: .venv/dev.stamp
 	$(BIN)/python examples/finetune_distilgpt2.py --nan-at 12

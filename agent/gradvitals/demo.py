@@ -1,11 +1,13 @@
-"""What `gradvitals demo` runs: a small NumPy network learns two spirals, until pruning meets a careless penalty.
+"""What `gradvitals demo` runs: a small NumPy network learns two spirals, until a fault strikes.
 
-The group-lasso penalty's gradient is w / |w| for each hidden unit. Pruning sets a unit's weights to zero, and that
-becomes 0 / 0, while the loss stays finite.
+By default, pruning meets a careless penalty. The group lasso's gradient is w / |w| for each hidden unit. Pruning
+sets a unit's weights to zero, and that becomes 0 / 0, while the loss stays finite.
 """
 
+import secrets
 import sys
 import time
+from dataclasses import dataclass
 
 import click
 import numpy as np
@@ -15,9 +17,11 @@ from gradvitals.agent import Agent
 from gradvitals_protocol.incidents import Kind, Severity
 
 Array = npt.NDArray[np.float32]
+Arrays = dict[str, Array]
 _LAYERS = {"input": (2, 64), "hidden": (64, 64), "output": (64, 1)}
-_STEPS, _PRUNING_STEP, _BATCH = 340, 300, 512
-_RATE, _MOMENTUM, _PENALTY = 0.1, 0.9, 1e-4
+_STEPS, _FAULT_STEP, _BATCH = 340, 300, 512
+_MOMENTUM, _PENALTY = 0.9, 1e-4
+_FROM_THE_START = Kind.NO_PROGRESS, Kind.SATURATION, Kind.DEAD_UNITS
 
 
 def _spirals(random: np.random.Generator) -> tuple[Array, Array]:
@@ -27,27 +31,74 @@ def _spirals(random: np.random.Generator) -> tuple[Array, Array]:
     return points.astype(np.float32), labels[:, None].astype(np.float32)
 
 
-def _evaluate(weights: dict[str, Array], points: Array, labels: Array) -> tuple[float, float, dict[str, Array]]:
-    """The loss, the accuracy and the gradients."""
+@dataclass
+class _Recipe:
+    """What the faults change."""
+
+    rate: float = 0.1
+    input_scale: float = 1.0
+    wrong_labels: float = 0.0  # their share
+    first_layer_gain: float | None = 1.0  # on its gradient; None detaches it
+    is_relu: bool = False
+
+
+def _evaluate(weights: Arrays, points: Array, labels: Array, recipe: _Recipe) -> tuple[float, float, Arrays, Arrays]:
+    """The loss, the accuracy, the gradients and the activations."""
     inputs = [points]
     for layer in _LAYERS:
         logits = inputs[-1] @ weights[f"{layer}.weight"] + weights[f"{layer}.bias"]
-        inputs.append(np.tanh(logits))
+        inputs.append(np.maximum(logits, 0) if recipe.is_relu else np.tanh(logits))
     unit_norms = np.linalg.norm(weights["hidden.weight"], axis=0)
     loss = np.mean(np.logaddexp(0, logits) - labels * logits) + _PENALTY * unit_norms.sum()
 
-    gradients: dict[str, Array] = {}
+    gradients: Arrays = {}
     error = (1 / (1 + np.exp(-logits)) - labels) / len(points)
     for layer, below in reversed(list(zip(_LAYERS, inputs, strict=False))):
         gradients |= {f"{layer}.weight": below.T @ error, f"{layer}.bias": error.sum(axis=0)}
-        error = error @ weights[f"{layer}.weight"].T * (1 - below**2)
+        error = error @ weights[f"{layer}.weight"].T * (below > 0 if recipe.is_relu else 1 - below**2)
     gradients["hidden.weight"] += _PENALTY * weights["hidden.weight"] / unit_norms
-    return float(loss), float(np.mean((logits > 0) == labels)), gradients
+    function = "relu" if recipe.is_relu else "tanh"
+    activations = {f"input.{function}": inputs[1], f"hidden.{function}": inputs[2], "output": logits}
+    return float(loss), float(np.mean((logits > 0) == labels)), gradients, activations
+
+
+def _strike(fault: str, weights: Arrays, recipe: _Recipe) -> str:
+    match fault:
+        case Kind.NON_FINITE | Kind.LOSS_SCALE_COLLAPSE:
+            weights["hidden.weight"][:, np.linalg.norm(weights["hidden.weight"], axis=0).argmin()] = 0
+            return "pruning the weakest hidden unit"
+        case Kind.LOSS_SPIKE:
+            recipe.wrong_labels, recipe.rate = 0.25, 0.01
+            return "a new shard of the data has many more wrong labels"
+        case Kind.EXPLODING_GRADIENTS:
+            recipe.rate *= 50
+            return "a typo in the schedule multiplies the learning rate by 50"
+        case Kind.NO_PROGRESS:
+            recipe.wrong_labels, recipe.rate = 0.5, 0.01
+            return "the labels are shuffled apart from their inputs"
+        case Kind.SATURATION:
+            recipe.input_scale, recipe.rate = 100, 0.001
+            return "the inputs are in centimetres, not metres"
+        case Kind.DEAD_UNITS:
+            weights["hidden.bias"] -= 20
+            return "the hidden layer's biases start far below zero"
+        case Kind.MISSING_GRADIENTS:
+            recipe.first_layer_gain = None
+            return "the first layer is detached"
+        case Kind.ZERO_GRADIENTS:
+            recipe.first_layer_gain = 0
+            return "the first layer's gradient is masked out"
+        case _:
+            recipe.first_layer_gain = 1e-9
+            return "the first layer's gradient is all but cut off"
 
 
 def _train(agent: Agent, fault: str) -> None:
-    random = np.random.default_rng(0)
-    weights: dict[str, Array] = {}
+    random, recipe = (
+        np.random.default_rng(0),
+        _Recipe(is_relu=fault == Kind.DEAD_UNITS, wrong_labels=0.1 * (fault == Kind.LOSS_SPIKE)),
+    )
+    weights: Arrays = {}
     for layer, (fan_in, fan_out) in _LAYERS.items():
         weights[f"{layer}.weight"] = random.normal(0, fan_in**-0.5, (fan_in, fan_out)).astype(np.float32)
         weights[f"{layer}.bias"] = random.normal(0, 0.5, fan_out).astype(np.float32)
@@ -55,19 +106,24 @@ def _train(agent: Agent, fault: str) -> None:
     scale = 1024.0 if fault == Kind.LOSS_SCALE_COLLAPSE else None  # a loss scaler skips bad updates and halves this
 
     for step in range(_STEPS):
-        if step == _PRUNING_STEP and fault != "none":
-            weakest = np.linalg.norm(weights["hidden.weight"], axis=0).argmin()
-            weights["hidden.weight"][:, weakest] = 0
-            click.echo(f"step {step:4}  pruning the weakest hidden unit")
-        loss, accuracy, gradients = _evaluate(weights, *_spirals(random))
+        if fault != "none" and step == (0 if fault in _FROM_THE_START else _FAULT_STEP):
+            click.echo(f"step {step:4}  {_strike(fault, weights, recipe)}")
+        points, labels = _spirals(random)
+        if recipe.wrong_labels:
+            labels = np.where(random.random(labels.shape) < recipe.wrong_labels, 1 - labels, labels)
+        loss, accuracy, gradients, activations = _evaluate(weights, points * recipe.input_scale, labels, recipe)
+        for name in ("input.weight", "input.bias"):
+            gradients[name] *= recipe.first_layer_gain or 0
         skipped = scale is not None and not all(np.isfinite(gradient).all() for gradient in gradients.values())
-        scaled = {name: gradient * (scale or 1) for name, gradient in gradients.items()}
-        agent.publish(step, scaled, loss=loss, skipped=skipped, loss_scale=scale)
+        scaled: dict[str, Array | None] = {name: gradients[name] * (scale or 1) for name in weights}
+        if recipe.first_layer_gain is None:
+            scaled |= {"input.weight": None, "input.bias": None}
+        agent.publish(step, scaled, loss=loss, skipped=skipped, loss_scale=scale, activations=activations)
         if skipped and scale:
             scale /= 2
         for name in [] if skipped else weights:
             velocity[name] = _MOMENTUM * velocity[name] + gradients[name]
-            weights[name] -= _RATE * velocity[name]
+            weights[name] -= recipe.rate * velocity[name]
         if step % 25 == 0 or step == _STEPS - 1:
             click.echo(f"step {step:4}  loss {loss:6.4f}  accuracy {accuracy:4.0%}  {'#' * round(30 * accuracy)}")
 
@@ -75,7 +131,10 @@ def _train(agent: Agent, fault: str) -> None:
 def main(fault: str, endpoint: str | None = None) -> int:
     """Returns 0 if the collector's verdict is the one that the fault calls for."""
     click.echo("Training a small network on two spirals. The first run compiles the kernels, for a few seconds.")
-    with Agent(f"demo-{time.strftime('%H%M%S')}", 0, 1, endpoint=endpoint) as agent, np.errstate(all="ignore"):
+    with (
+        Agent(f"demo-{time.strftime('%H%M%S')}-{secrets.token_hex(2)}", 0, 1, endpoint=endpoint) as agent,
+        np.errstate(all="ignore"),
+    ):
         if agent.audit().has_unknown_evidence():
             click.echo(f"Error: no answer from the collector at {endpoint or 'its embedded address'}", err=True)
             return 1
@@ -87,7 +146,7 @@ def main(fault: str, endpoint: str | None = None) -> int:
         click.echo(f"  {incident.message}")
     if not alerts:
         click.secho("No incidents: the run was healthy.", fg="green")
-    return int([incident.kind for incident in alerts] != ([] if fault == "none" else [fault]))
+    return int([incident.kind for incident in alerts[:1]] != ([] if fault == "none" else [fault]))
 
 
 if __name__ == "__main__":

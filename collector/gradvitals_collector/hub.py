@@ -5,6 +5,7 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass, field
 
+from gradvitals_collector.config import DEFAULTS, Config
 from gradvitals_collector.detectors.monitoring_gap import unseen_steps
 from gradvitals_collector.gather import MERGE_DEADLINE_S, Rank
 from gradvitals_collector.intake import Intake
@@ -32,11 +33,11 @@ class _Session:
 
 
 class Hub:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, config: Config = DEFAULTS) -> None:
         self.runs: dict[str, Run] = {}
         self.rejected_messages = 0
         self.last_alert_s = -math.inf
-        self._url = url
+        self._url, self._config = url, config
         self._sessions: dict[bytes, _Session] = {}
         self._peers: dict[str, bytes] = {}  # each stream's current connection
         self._queries: dict[bytes, tuple[int, float]] = {}  # number and deadline
@@ -113,7 +114,7 @@ class Hub:
         self._forget(peer)
         if hello.run not in self.runs:
             self._make_room(now_s)
-            self.runs[hello.run] = Run(hello, now_s)
+            self.runs[hello.run] = Run(hello.run, hello.world_size, now_s, self._config)
         run = self.runs[hello.run]
         ranks = run.ranks
         rank = run.join(hello, now_s)
@@ -124,7 +125,7 @@ class Hub:
         self._sessions[peer], self._peers[hello.stream] = _Session(run, rank), peer
         self._replies[peer].append(m.Welcome(self._url))
         if hello.rank == 0:  # an alert may have gone down with the stream's last connection
-            self._replies[peer] += [m.Alert(entry.incident) for entry in run.log.open.values()]
+            self._replies[peer] += [m.Alert(entry.incident) for entry in run.log.open.values() if not entry.is_silenced]
 
     def _make_room(self, now_s: float) -> None:
         if len(self.runs) < MAX_RUNS:

@@ -1,9 +1,10 @@
-"""The life of a run's incidents: findings open them and extend them, and quiet steps close them."""
+"""The life of a run's incidents: findings open, extend and escalate them, and quiet steps close them."""
 
 from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
 
+from gradvitals_collector.config import Config
 from gradvitals_collector.detectors.base import Finding
 from gradvitals_protocol.incidents import Incident, Kind, Severity
 
@@ -11,18 +12,20 @@ QUIET_STEPS_TO_CLOSE = 20
 _KEPT_PER_SEVERITY = 100
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Entry:
     incident: Incident
+    gravity: Severity  # the detector's, which the config may have changed in the incident
     last_seen_s: float  # by the collector's clock: an alert rule compares it with Prometheus's own
+    is_silenced: bool  # it still absorbs its symptoms
     quiet_steps: int = 0
 
 
 class IncidentLog:
-    def __init__(self, run: str) -> None:
-        self._run = run
+    def __init__(self, run: str, config: Config) -> None:
+        self._run, self._config = run, config
         self.entries: list[Entry] = []
-        self.open: dict[tuple[Kind, Hashable], Entry] = {}  # by kind and cause
+        self.open: dict[tuple[Kind, Hashable, bool], Entry] = {}  # by family or kind, cause, and silence
         self.latest: dict[tuple[Kind, Severity], Entry] = {}
         self.counts: Counter[tuple[Kind, Severity]] = Counter()
         self.unannounced: list[Incident] = []
@@ -31,33 +34,46 @@ class IncidentLog:
     def incidents(self) -> list[Incident]:
         return [entry.incident for entry in self.entries]
 
+    def has_open(self, kind: Kind, at_least: Severity) -> bool:
+        entries = self.open.items()
+        return bool(entries) and any(key[0] == kind and not at_least.outranks(entry.gravity) for key, entry in entries)
+
     def report(self, finding: Finding, step: int, now_s: float) -> None:
-        """Extends the open incident of that kind and cause, unless the finding is graver: then it opens its own."""
-        entry = self.open.get((finding.kind, finding.cause))
-        if entry is None or finding.severity.outranks(entry.incident.severity):
-            self._open(finding, step, now_s)
+        """Extends the open incident of that kind and cause. A graver finding takes it over, or else opens its own."""
+        is_silenced = self._config.silences(finding.kind, self._run, finding.where)
+        key = finding.family or finding.kind, finding.cause, is_silenced
+        if (entry := self.open.get(key)) is None or finding.severity.outranks(entry.gravity):
+            if not any(self.has_open(kind, Severity.WARNING) for kind in finding.symptom_of):
+                if (
+                    entry is not None
+                    and finding.family
+                    and (entry.gravity != Severity.INFO or entry.incident.step >= finding.step)
+                ):
+                    finding = replace(finding, step=min(finding.step, entry.incident.step))
+                    self.entries = [other for other in self.entries if other is not entry]
+                self.open[key] = self._open(finding, step, now_s, is_silenced=is_silenced)
             return
         known = entry.incident
         last_step = max(step, known.last_step)
-        if known.severity.outranks(finding.severity) and entry.quiet_steps > 1:
+        if finding.severity == Severity.INFO != entry.gravity and entry.quiet_steps > 1:
             return  # once the trouble has let up, a scaler's routine skips must not keep its page alive
-        if finding.corrects and finding.severity == known.severity and _says_more(finding, known):
+        if finding.corrects and finding.severity == entry.gravity and _says_more(finding, known):
             entry.incident = self._incident(finding, last_step)
-            self.unannounced.append(entry.incident)
+            self.unannounced += [] if is_silenced else [entry.incident]
         else:
             entry.incident = replace(known, last_step=last_step)
         entry.last_seen_s, entry.quiet_steps = now_s, 0
 
-    def begin_step(self) -> None:
+    def begin_steps(self, count: int) -> None:
         for key, entry in list(self.open.items()):
-            if entry.quiet_steps >= QUIET_STEPS_TO_CLOSE:
+            entry.quiet_steps += count
+            if entry.quiet_steps > QUIET_STEPS_TO_CLOSE:
                 del self.open[key]
-            entry.quiet_steps += 1
 
     def _incident(self, finding: Finding, last_step: int) -> Incident:
         return Incident(
             kind=finding.kind,
-            severity=finding.severity,
+            severity=self._config.severity_of(finding.kind, finding.severity),
             step=finding.step,
             last_step=last_step,
             where=finding.where,
@@ -66,15 +82,18 @@ class IncidentLog:
             message=f"{self._run} step {finding.step}: {finding.text}",
         )
 
-    def _open(self, finding: Finding, step: int, now_s: float) -> None:
-        entry = Entry(self._incident(finding, step), now_s)
-        self.open[finding.kind, finding.cause] = self.latest[finding.kind, finding.severity] = entry
-        self.counts[finding.kind, finding.severity] += 1
-        self.entries.append(entry)
-        self.unannounced.append(entry.incident)
-        peers = [i for i, other in enumerate(self.entries) if other.incident.severity == finding.severity]
-        if len(peers) > _KEPT_PER_SEVERITY:
-            del self.entries[peers[1]]  # the very first often explains the rest
+    def _open(self, finding: Finding, step: int, now_s: float, *, is_silenced: bool) -> Entry:
+        entry = Entry(self._incident(finding, step), finding.severity, now_s, is_silenced)
+        if not is_silenced:
+            severity = entry.incident.severity
+            self.latest[finding.kind, severity] = entry
+            self.counts[finding.kind, severity] += 1
+            self.entries.append(entry)
+            self.unannounced.append(entry.incident)
+            peers = [i for i, other in enumerate(self.entries) if other.incident.severity == severity]
+            if len(peers) > _KEPT_PER_SEVERITY:
+                del self.entries[peers[1]]  # the very first often explains the rest
+        return entry
 
 
 def _says_more(finding: Finding, known: Incident) -> bool:

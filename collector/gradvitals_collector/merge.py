@@ -147,4 +147,5 @@ def _merge_facts(parts: list[RankStep]) -> Facts:
 
 def _agreed(factors: list[float | None]) -> float | None:
     first = factors[0]
-    return first if first and all(math.isclose(factor or 0, first, rel_tol=1e-6) for factor in factors) else None
+    agree = all(factor is not None and math.isclose(factor, first or 0, rel_tol=1e-6) for factor in factors)
+    return first if agree else None

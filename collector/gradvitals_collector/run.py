@@ -5,6 +5,7 @@ from collections import Counter, deque
 from collections.abc import Mapping
 
 from gradvitals_collector.auditor import Auditor
+from gradvitals_collector.config import Config
 from gradvitals_collector.detectors import DETECTORS
 from gradvitals_collector.detectors.monitoring_gap import lost_steps
 from gradvitals_collector.detectors.non_finite import NonFinite
@@ -12,6 +13,7 @@ from gradvitals_collector.gather import Gatherer, Rank
 from gradvitals_collector.incident_log import IncidentLog
 from gradvitals_collector.intake import RankStep, count_of
 from gradvitals_collector.merge import MergedStep, Merger
+from gradvitals_collector.progress import Progress
 from gradvitals_collector.samples import Samples
 from gradvitals_kernels import GradientMonitor, GradientStatistics
 from gradvitals_protocol.audit import RuntimeAudit
@@ -33,21 +35,22 @@ class SupersededError(RefusedError):
 class Run:
     """The history outlives a restart under the same name. Ranks, detectors and the audit belong to one attempt."""
 
-    def __init__(self, hello: Hello, now_s: float) -> None:
-        self.name = hello.run
+    def __init__(self, name: str, world_size: int, now_s: float, config: Config) -> None:
+        self.name, self.config = name, config
         self.statistics = GradientStatistics()
         self.monitor = GradientMonitor()
-        self.log = IncidentLog(hello.run)
+        self.log = IncidentLog(name, config)
         self.counts: Counter[str] = Counter()
         self._recent_skips: deque[bool] = deque(maxlen=100)
         self.last_heard_s = now_s
         self._superseded: deque[str] = deque(maxlen=MAX_RANKS)
         self._merger, self._merger_out_of_turn = Merger(), Merger()
-        self._begin_attempt(Gatherer(hello.world_size), now_s)
+        self._begin_attempt(Gatherer(world_size), now_s)
 
     def _begin_attempt(self, gatherer: Gatherer, now_s: float) -> None:
         self.gatherer = gatherer
-        self.auditor, self.samples = Auditor(), Samples()
+        self.auditor, self.samples = Auditor(), Samples(self.config)
+        self.progress = Progress()
         self.last: MergedStep | None = None
         self.last_clean_step: int | None = None
         self._detectors = [make() for make in DETECTORS]
@@ -65,11 +68,10 @@ class Run:
         return sum(self._recent_skips) / len(self._recent_skips) if self._recent_skips else None
 
     def is_open(self, kind: Kind) -> bool:
-        return any(key[0] == kind for key in self.log.open)
+        return self.log.has_open(kind, Severity.WARNING)
 
     def is_paging(self, kind: Kind) -> bool:
-        entries = self.log.open.items()
-        return bool(entries) and any(k[0] == kind and e.incident.severity == Severity.CRITICAL for k, e in entries)
+        return self.log.has_open(kind, Severity.CRITICAL)
 
     def state(self, now_s: float) -> str:
         if all(rank.closed for rank in self.ranks.values()):
@@ -127,14 +129,14 @@ class Run:
 
     def advance(self, now_s: float, *, everything: bool = False) -> None:
         for parts in self.gatherer.release(math.inf if everything else now_s):
-            self._apply(self._merger.merge(parts, self.gatherer.world_size), now_s)
+            self.apply(self._merger.merge(parts, self.gatherer.world_size), now_s)
 
     def check_waiting(self, rank: Rank, now_s: float) -> None:
         """A verdict that cannot wait for the other ranks must still know of this one's NaN."""
         for parts in self.gatherer.waiting_for(rank):
             self._check_out_of_turn(parts, now_s)
 
-    def _apply(self, step: MergedStep, now_s: float) -> None:
+    def apply(self, step: MergedStep, now_s: float) -> None:
         facts = step.facts
         if self.last is not None:
             self._longest_pause_s = max(self._longest_pause_s, now_s - self._last_step_s)
@@ -150,7 +152,8 @@ class Run:
             self.monitor.record(step.total)
         self.auditor.observe(step)
         self.samples.observe(step)
-        self.log.begin_step()
+        self.progress.observe(step)
+        self.log.begin_steps(1)
         for detector in self._detectors:
             for finding in detector.check(step, self):
                 self.log.report(finding, facts.step, now_s)

@@ -6,18 +6,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from gradvitals_collector.config import Config
 from gradvitals_collector.merge import MergedStep
 from gradvitals_kernels.activations import Activation
 from gradvitals_kernels.formats import FLOAT16_LIMIT
 
-MOST_PINNED = 2 / 3
-MOST_DEAD = 0.8
-_LEAST_HEADROOM = 2.0
 _MASK_VALUE = 65_000.0  # from here up, it is float16's largest value written on purpose
 
 
-def nears_float16_limit(abs_max: float) -> bool:
-    return FLOAT16_LIMIT / _LEAST_HEADROOM < abs_max < _MASK_VALUE
+def nears_float16_limit(abs_max: float, headroom: float) -> bool:
+    return FLOAT16_LIMIT / headroom < abs_max < _MASK_VALUE
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +25,7 @@ class Output:
     function: str | None
     figures: Activation
     feeds_a_layer: bool  # a module with parameters runs after it
+    config: Config
 
     @property
     def headroom(self) -> float | None:
@@ -35,19 +34,22 @@ class Output:
 
     @property
     def is_pinned(self) -> bool:
-        return self.figures.pinned_share >= MOST_PINNED
+        return self.figures.pinned_share >= self.config.saturation.share
 
     @property
     def nears_limit(self) -> bool:
-        return bool(self.figures.is_float16) and nears_float16_limit(self.figures.abs_max)
+        return bool(self.figures.is_float16) and nears_float16_limit(
+            self.figures.abs_max, self.config.saturation.headroom
+        )
 
     @property
     def is_dead(self) -> bool:
-        return self.figures.dead_share >= MOST_DEAD
+        return self.figures.dead_share >= self.config.dead_units.share
 
 
 class Samples:
-    def __init__(self) -> None:
+    def __init__(self, config: Config) -> None:
+        self._config = config
         self.step: int | None = None  # of `outputs`
         self.outputs: dict[str, Output] = {}  # in the order that they ran
         self.is_new = False  # they came with the last step
@@ -68,7 +70,7 @@ class Samples:
             self.update_ratios[name] = moved / size if size else math.inf
         if len(self.update_ratios) > len(step.names):
             self.update_ratios = {name: self.update_ratios[name] for name in step.names if name in self.update_ratios}
-        if outputs := dict(_merge_outputs(step)):
+        if outputs := dict(_merge_outputs(step, self._config)):
             self.step, self.outputs, self.is_new = step.facts.step, outputs, True
 
     @property
@@ -76,7 +78,7 @@ class Samples:
         return sorted(name for name, output in self.outputs.items() if output.is_pinned or output.nears_limit)
 
 
-def _merge_outputs(step: MergedStep) -> Iterator[tuple[str, Output]]:
+def _merge_outputs(step: MergedStep, config: Config) -> Iterator[tuple[str, Output]]:
     """The dead share is the smallest of the ranks', since a unit that fires on any batch is alive."""
     names: list[str] = []
     about: dict[str, tuple[str | None, bool]] = {}
@@ -103,4 +105,4 @@ def _merge_outputs(step: MergedStep) -> Iterator[tuple[str, Output]]:
         columns = sizes, norms / np.sqrt(sizes - bad), peaks, bad, shares
     rows = np.column_stack([*columns, np.minimum.reduceat(dead, starts), np.maximum.reduceat(is_float16, starts)])
     for (name, (function, follows)), row in zip(about.items(), rows.tolist(), strict=True):
-        yield name, Output(function, Activation(*row), follows)
+        yield name, Output(function, Activation(*row), follows, config)

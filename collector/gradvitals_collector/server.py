@@ -13,6 +13,7 @@ from typing import Self
 
 import zmq
 
+from gradvitals_collector.config import DEFAULTS, Config
 from gradvitals_collector.hub import Replies
 from gradvitals_collector.web import WebServer
 from gradvitals_kernels.summary import load_kernels
@@ -40,12 +41,12 @@ def _check_path_is_free(endpoint: str) -> None:
 
 
 class Server:
-    def __init__(self, endpoint: str, host: str, port: int) -> None:
+    def __init__(self, endpoint: str, host: str, port: int, config: Config = DEFAULTS) -> None:
         load_kernels()
         if endpoint.startswith("ipc://"):
             _check_path_is_free(endpoint)
         try:
-            self.web = WebServer(host, port)
+            self.web = WebServer(host, port, config)
         except OSError as error:
             raise ListenError(f"cannot serve HTTP on {join_host_port(host, port)}: {error.strerror}") from None
         self._context = zmq.Context()

@@ -12,6 +12,7 @@ from urllib.parse import unquote
 
 from prometheus_client import generate_latest
 
+from gradvitals_collector.config import Config
 from gradvitals_collector.hub import Hub
 from gradvitals_collector.metrics import Snapshot
 from gradvitals_collector.report import brief, report, to_json
@@ -29,11 +30,11 @@ class WebServer(socketserver.ThreadingTCPServer):
     allow_reuse_address = daemon_threads = True
     request_queue_size = 128
 
-    def __init__(self, host: str, port: int) -> None:
+    def __init__(self, host: str, port: int, config: Config) -> None:
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
         super().__init__((host, port), _Handler)
         self.url = f"http://{join_host_port(host, self.server_address[1])}"
-        self.hub, self.lock = Hub(self.url), threading.Lock()
+        self.hub, self.lock = Hub(self.url, config), threading.Lock()
         self.last_prometheus_scrape_s: float | None = None
 
     def handle_error(self, request: Any, client_address: Any) -> None:

@@ -79,9 +79,10 @@ class Meter:
 
     def __init__(self, function: str | None) -> None:
         self.function = function
+        self.wants_every_step = False  # its samples are too small to tell a dead unit by themselves
         self._last_fired = np.zeros(0, np.int64)  # by the count of rows seen
         self._rows = 0
-        self._starts: deque[int] = deque(maxlen=_FEWEST_ROWS)  # that count before each recent sample
+        self._starts: deque[int] = deque()  # that count after each recent sample
 
     def measure(self, view: View) -> Activation:
         address, count, code, units, _ = view
@@ -96,14 +97,17 @@ class Meter:
         rms, bad = math.hypot(summary.mean, summary.std), summary.nan_count + summary.inf_count
         return Activation(count, rms, summary.abs_max, bad, pinned, dead, code == FLOAT16)
 
-    def _dead_share(self, view: View) -> float:
+    def count_firings(self, view: View) -> None:
         if len(self._last_fired) != view[3]:
             self._last_fired, self._rows = np.zeros(view[3], np.int64), 0
-            self._starts.clear()
-        self._starts.append(self._rows)
-        self._rows += view[1] // view[3]
+            self._starts = deque([0], _FEWEST_ROWS)
+        self._rows += (rows := view[1] // view[3])
+        self.wants_every_step = DEAD_WINDOW_SAMPLES * rows < _FEWEST_ROWS
         load_sampling().mark_fired(*view, self._last_fired, self._rows)
-        for start in itertools.islice(reversed(self._starts), DEAD_WINDOW_SAMPLES - 1, None):
-            if self._rows - start >= _FEWEST_ROWS:
-                return np.count_nonzero(self._last_fired <= start) / view[3]
-        return math.nan
+
+    def _dead_share(self, view: View) -> float:
+        self.count_firings(view)
+        starts = itertools.islice(reversed(self._starts), DEAD_WINDOW_SAMPLES - 1, None)
+        start = next((start for start in starts if self._rows - start >= _FEWEST_ROWS), None)
+        self._starts.append(self._rows)
+        return math.nan if start is None else np.count_nonzero(self._last_fired <= start) / view[3]

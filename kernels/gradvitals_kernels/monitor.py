@@ -6,7 +6,10 @@ from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+import numpy as np
+
 from gradvitals_kernels.callbacks import Callback, TrainingState
+from gradvitals_kernels.formats import Table
 from gradvitals_kernels.summary import TensorSummary, summarize
 
 _HISTORY = 1000
@@ -69,6 +72,15 @@ class GradientMonitor(Callback):
         self.exploding_count += not finite or total.norm > self.exploding_threshold
         if self._batches % self.log_frequency == 0:
             _log.info("batch %d: gradient norm %g, mean %g, std %g", self._batches, total.norm, total.mean, total.std)
+
+    def record_norms(self, norms: Table) -> None:
+        """Takes batches of which only the norms are known."""
+        finite = norms[np.isfinite(norms)]
+        self._batches, self._finite_batches = self._batches + len(norms), self._finite_batches + len(finite)
+        self._average_norm += float(((finite - self._average_norm) / max(self._finite_batches, 1)).sum())
+        self.gradient_norms.extend(norms[-_HISTORY:].tolist())
+        self.vanishing_count += int((finite < self.vanishing_threshold).sum())
+        self.exploding_count += len(norms) - int((finite <= self.exploding_threshold).sum())
 
     def summary(self) -> GradientSummary:
         return GradientSummary(self._batches, self._average_norm, self.vanishing_count, self.exploding_count)

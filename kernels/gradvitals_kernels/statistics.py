@@ -5,8 +5,13 @@ import statistics
 from collections import deque
 from typing import Any
 
+import numpy as np
+
+from gradvitals_kernels.formats import Table
+
 _MOMENTUM = 0.95
 _HISTORY = 100
+_NORMS_THAT_MATTER = 1000
 _NORMS_BEFORE_THRESHOLD = 20
 
 
@@ -41,6 +46,14 @@ class GradientStatistics:
             self.clip_count += bool(clipped)
             self.avg_norm = self.avg_norm + (1 - _MOMENTUM) * (norm - self.avg_norm) if self._history else norm
             self._history.append(norm)
+
+    def extend(self, norms: Table) -> None:
+        """As `update` for each norm. All but the last thousand finite ones would leave no trace but their count."""
+        finite = np.flatnonzero(np.isfinite(norms))
+        kept = norms[np.union1d(finite[-_NORMS_THAT_MATTER:], np.arange(len(norms))[-1:])]
+        self.total_updates += len(norms) - len(kept)
+        for norm in kept.tolist():
+            self.update(norm)
 
     @property
     def norm_history(self) -> list[float]:

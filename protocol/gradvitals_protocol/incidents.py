@@ -7,6 +7,9 @@ from enum import StrEnum
 class Kind(StrEnum):
     NON_FINITE = "non_finite"
     LOSS_SCALE_COLLAPSE = "loss_scale_collapse"
+    LOSS_SPIKE = "loss_spike"
+    EXPLODING_GRADIENTS = "exploding_gradients"
+    NO_PROGRESS = "no_progress"
     VANISHING_GRADIENTS = "vanishing_gradients"
     MISSING_GRADIENTS = "missing_gradients"
     ZERO_GRADIENTS = "zero_gradients"

@@ -110,6 +110,7 @@ class Facts:
     stale: bool = False  # backward added to gradients that an earlier step had left
     discarded: int = 0  # backwards whose gradients were cleared before this step
     origin: Origin | None = None
+    has_rival: bool = False  # another loss also had a backward during this step, as in a GAN
 
 
 @dataclass(slots=True)

@@ -96,6 +96,28 @@ def test_a_nan_in_an_evaluation_is_not_the_origin_of_a_later_one(model, optimize
     assert told(outcome(monitor), "step", "phase") == [(3, "backward")]
 
 
+@pytest.mark.parametrize("harmless", ["thrown away", "filled in"])
+def test_a_harmless_nan_does_not_take_the_blame_for_a_later_one(watch, outcome, harmless):
+    model = named(given=nn.Identity(), net=make_model())
+    model.net.register_forward_pre_hook(lambda module, inputs: inputs[0].nan_to_num())
+    monitor, bad = watch(model, optimizer := torch.optim.SGD(model.parameters(), 0.01)), torch.full((2, 8), math.nan)
+    for factor in (1.0, 1.0, 1.0, 1.0, math.nan):
+        optimizer.zero_grad()
+        if harmless == "thrown away" and math.isnan(factor):
+            model(bad)
+        output = model(bad if harmless == "filled in" else torch.ones(2, 8))
+        output.register_hook(lambda gradient, factor=factor: gradient * factor)
+        output.sum().backward()
+        optimizer.step()
+    assert told(outcome(monitor), "step", "phase") == [(4, "backward")]
+
+
+def test_a_model_that_is_compiled_after_attach_says_that_it_is_not_seen(model, optimizer, watch, outcome):
+    monitor = watch(model, optimizer)
+    train(torch.compile(model, backend="eager"), optimizer, 2)
+    assert told(outcome(monitor), "kind", "severity") == [("monitoring_gap", "info")]
+
+
 def test_masked_logits_do_not_take_the_blame(watch, outcome):
     class Mask(nn.Module):
         def forward(self, x):
@@ -173,7 +195,7 @@ def test_weights_are_bit_identical_however_forward_is_run(collector, run, forwar
 
     go(False)  # TorchScript runs its first calls in another way
     assert go(True) == go(False)
-    assert collector.report(run)["incidents"] == []
+    assert set(told(collector.report(run), "severity")) <= {("info",)}
 
 
 def test_nothing_is_stored_on_the_model_and_its_fast_path_stays(watch):

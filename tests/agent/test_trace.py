@@ -36,6 +36,13 @@ CASES = {
     "masked row": (lambda x: x.masked_fill(MASKED, -math.inf).softmax(0) ** 2, "forward", "SoftmaxBackward0", None),
     "entropy": (lambda x: torch.where(x > 0, x * x.log().view(2), 0), "forward", "LogBackward0", {"self": [0, 1]}),
     "bad data": (lambda x: (x * torch.tensor([1, math.nan])).tanh(), "forward", "MulBackward0", None),
+    "infinite data": (lambda x: ((x + 1) * torch.tensor([1, math.inf])).tanh(), "forward", "MulBackward0", None),
+    "beside a mask": (
+        lambda x: x.masked_fill(x == 0, -math.inf).log_softmax(0)[1] + (x - 2).sqrt().exp(),
+        "forward",
+        "SqrtBackward0",
+        None,
+    ),
     "last operation": (lambda x: (x - 2).log(), "forward", "LogBackward0", {"self": [-2, -1]}),
 }
 

@@ -5,6 +5,8 @@ import sys
 
 import pytest
 
+from gradvitals.demo import main
+from gradvitals_collector.cli import _DEMO_FAULTS
 from processes import ROOT, free_port
 
 
@@ -26,6 +28,11 @@ def test_the_demo_learns_and_reports_to_a_given_collector(collector, fault, verd
     accuracies = [int(percent) for percent in re.findall(r"accuracy +(\d+)%", output)]
     assert accuracies[0] < 70 < 95 < accuracies[-1]
     assert verdict in output
+
+
+@pytest.mark.parametrize("fault", _DEMO_FAULTS)
+def test_each_fault_gives_its_own_kind_first(collector, fault):
+    assert main(fault, collector.endpoint) == 0
 
 
 def test_a_drill_with_no_collector_fails_and_says_so():

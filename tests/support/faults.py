@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from jobs import Job, gpt2, language_loss, mlp, named, regression, tokens, with_lora
+from jobs import Job, gpt2, language_loss, mlp, named, regression, tokens, warmed_up, with_lora
 
 ONSET = 15  # of the faults that do not begin at step 0
 
@@ -221,6 +221,19 @@ def always_cleared():
     return job
 
 
+@fault("`zero_grad` comes between backward and the step", "not_optimized", None, "cleared before each update")
+def cleared_too_soon():
+    job = mlp_job()
+    job.step = lambda number: (job.loss(number).backward(), job.optimizer.zero_grad(), job.optimizer.step())
+    return job
+
+
+@fault("A large embedding is left out of the optimizer", "not_optimized", "embed.weight", "no attached optimizer")
+def embedding_left_out():
+    model = named(embed=nn.Embedding(30_000, 8), head=nn.Linear(8, 1))
+    return Job(model, lambda step: model(tokens() + 99).square().mean(), torch.optim.AdamW(model.head.parameters()))
+
+
 @fault("The head is left out of the optimizer", "not_optimized", "head", "no attached optimizer has them")
 def left_out():
     model = mlp()
@@ -247,7 +260,7 @@ def rounded_away():
     return Job(model, lambda step: regression(model, torch.randn(32, 8).bfloat16()), optimizer)
 
 
-@fault("Meta initialisation unties the embeddings", "tensor_conflict", "lm_head.weight", "tie them again")
+@fault("`to_empty`, after `attach`, unties the embeddings", "tensor_conflict", "lm_head.weight", "tie them again")
 def untied():
     with torch.device("meta"):
         model = gpt2()
@@ -261,10 +274,28 @@ def untied():
     return job
 
 
+@fault("One layer's gradient explodes", "exploding_gradients", "body.1.linear.weight", "has risen from", step=40)
+def exploding_layer():
+    model = mlp()
+    return once(40, mlp_job(model), lambda: model.body[1].linear.weight.register_hook(lambda gradient: 1e3 * gradient))
+
+
+@fault("The learning rate jumps", "exploding_gradients", None, "the loss has risen", step=None, severity="critical")
+def rate_jumps():
+    job = mlp_job()
+    return once(30, job, lambda: job.optimizer.param_groups[0].update(lr=3.0))
+
+
 @fault("A deep sigmoid stack", "vanishing_gradients", "stack", "too small to train with")
 def sigmoid_stack():
     layers = [named(linear=nn.Linear(32 if i else 8, 32), act=nn.Sigmoid()) for i in range(20)]
     return mlp_job(named(stack=nn.Sequential(*layers), head=nn.Linear(32, 1)))
+
+
+@fault("The same, during the rate's warm-up", "vanishing_gradients", "stack", "too small to train with")
+def sigmoid_stack_warming_up():
+    layers = [named(linear=nn.Linear(32 if i else 8, 32), act=nn.Sigmoid()) for i in range(11)]
+    return warmed_up(mlp_job(named(stack=nn.Sequential(*layers), head=nn.Linear(32, 1))), 1000)
 
 
 @fault("A layer's gradient collapses", "vanishing_gradients", "stem.linear.weight", "too small", step=ONSET)
@@ -296,6 +327,22 @@ def pinned_softmax():
 def dead_relu():
     model = mlp(nn.ReLU)
     return once(ONSET, mlp_job(model), lambda: model.body[0].linear.bias.fill_(-10))
+
+
+@fault("One `nn.ReLU` serves every layer, and the last dies", "dead_units", "stem.act", "100% of the units")
+def dead_shared_relu():
+    model = mlp(nn.ReLU)
+    model.body[0].act = model.body[1].act = model.stem.act
+    nn.init.constant_(model.body[1].linear.bias, -10)
+    return Job(model, lambda step: regression(model, torch.randn(4, 8)))
+
+
+@fault("`F.relu` units die, and fire now and then", "zero_gradients", None, "of the last")
+def dead_functional_relu():
+    model = mlp()
+    nn.init.constant_(model.body[1].linear.bias, -10)
+    model.body[1].act = nn.Identity()
+    return Job(model, lambda step: regression(lambda x: model.head((model[:2](x) + 10 * (step % 9 == 8)).relu())))
 
 
 @fault("A convolution's channels die", "dead_units", "act", "88% of the units")

@@ -6,15 +6,9 @@ import textwrap
 import torch
 from torch import nn
 
-from jobs import Job, gpt2, language_loss, mlp, named, regression, tokens, trainable, with_lora
+from jobs import Job, gpt2, language_loss, mlp, named, regression, tokens, trainable, warmed_up, with_lora
 
 SIZES = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
-
-
-def warmed_up(job, steps):
-    schedule, usual = torch.optim.lr_scheduler.LambdaLR(job.optimizer, lambda at: min(at / steps, 1)), job.step
-    job.step = lambda number: (usual(number), schedule.step())
-    return job
 
 
 def language_job(model):
@@ -130,6 +124,25 @@ def memorised():
     return Job(model, lambda step: nn.functional.binary_cross_entropy(model(inputs), labels), optimizer)
 
 
+def solved():
+    model, inputs = nn.Linear(8, 1), torch.randn(64, 8)
+    return Job(
+        model, lambda step: (model(inputs) - inputs[:, :1]).square().mean(), torch.optim.SGD(model.parameters(), 0.2)
+    )
+
+
+def two_heads():
+    model = nn.ModuleDict({"classes": named(linear=nn.Linear(8, 8), out=nn.Sigmoid()), "size": nn.Linear(8, 1)})
+
+    def loss(step):
+        labels = torch.eye(8)[torch.randint(8, (32,))]
+        return (
+            nn.functional.binary_cross_entropy(model["classes"](labels), labels) + model["size"](labels).square().mean()
+        )
+
+    return Job(model, loss, torch.optim.Adam(model.parameters(), 0.1, betas=(0.9, 0.9)))
+
+
 def masked_logits():
     model = mlp()
     model.head = named(linear=nn.Linear(32, 4), mask=nn.Threshold(-1e9, 0))
@@ -152,6 +165,6 @@ def fine_tune(name):
 
 HEALTHY = [
     *(gpt, llama, bert, resnet, layer_scale, lstm, lora, experts),
-    *(gan, half_attached_gan, float16_with_a_scaler, memorised, masked_logits),
+    *(gan, half_attached_gan, float16_with_a_scaler, memorised, solved, two_heads, masked_logits),
 ]
 PRETRAINED = ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]

@@ -38,6 +38,12 @@ class Job:
             self.step(number)
 
 
+def warmed_up(job, steps):
+    schedule, usual = torch.optim.lr_scheduler.LambdaLR(job.optimizer, lambda at: min(at / steps, 1)), job.step
+    job.step = lambda number: (usual(number), schedule.step())
+    return job
+
+
 def trainable(model):
     return [parameter for parameter in model.parameters() if parameter.requires_grad]
 

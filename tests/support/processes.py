@@ -89,8 +89,8 @@ def samples(text, run):
 
 
 class CollectorProcess:
-    def __init__(self, state):
-        self.state = state
+    def __init__(self, state, *options):
+        self.state, self.options = state, options
         self.endpoint, self.url = "tcp://127.0.0.1:0", "http://127.0.0.1:0"
         state.mkdir(exist_ok=True)
         self.start()
@@ -102,7 +102,7 @@ class CollectorProcess:
         options = ["--listen", self.endpoint, "--http", self.url.removeprefix("http://"), "--state", self.state]
         with (self.state / "log").open("a") as log:
             self.process = subprocess.Popen(
-                [sys.executable, "-m", "gradvitals_collector", "collect", *options], stderr=log
+                [sys.executable, "-m", "gradvitals_collector", "collect", *options, *self.options], stderr=log
             )
         eventually(lambda: address.exists() or self.process.poll() is not None)
         assert address.exists(), self.log()

@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 
+from gradvitals_collector.config import DEFAULTS
 from gradvitals_collector.hub import Hub
 from gradvitals_collector.report import report
 from gradvitals_kernels.spans import CODE, locate
@@ -14,8 +15,8 @@ from gradvitals_protocol.messages import Facts, Hello, Layout, Placement, Query,
 _streams = itertools.count()
 
 
-def new_hub():
-    return Hub("http://127.0.0.1:1")
+def new_hub(config=DEFAULTS):
+    return Hub("http://127.0.0.1:1", config)
 
 
 class Peer:

@@ -12,10 +12,11 @@ from gradvitals.outlines import Modules
 from gradvitals.pytorch import origins
 from gradvitals.pytorch.grading import plain, tensors_in
 from gradvitals.pytorch.internals import backward_id, is_compiled, is_tracing, sequence_number, skip_code, version_of
+from gradvitals.pytorch.measuring import Measuring
 from gradvitals.pytorch.taps import Began, Tap, clock
 from gradvitals.pytorch.trace import Culprit
 from gradvitals_kernels.activations import Activation, load_sampling, view_of
-from gradvitals_kernels.formats import FINITE, GLANCED, HAS_INF
+from gradvitals_kernels.formats import FINITE, GLANCED
 from gradvitals_protocol.limits import MAX_MODULES
 from gradvitals_protocol.messages import Origin
 from gradvitals_protocol.text import clean_name
@@ -23,6 +24,7 @@ from gradvitals_protocol.text import clean_name
 _TRAIL_CALLS = 32
 _MOST_EXTENTS = 1_000_000
 _COMPILED = "they run under torch.compile"
+_UNSEEN = "no module's call has been seen, as when the model runs under torch.compile"
 
 
 class Forward:
@@ -35,13 +37,13 @@ class Forward:
         self._trail: deque[origins.Call] = deque(maxlen=_TRAIL_CALLS)
         self._unit_dim = -1
         self._has_new_places = self._has_new_modules = self._has_compiled = False
-        self._measured: dict[str, Activation] | None = {}  # None between samples
-        self._last_measured: tuple[object, int, Activation] | None = None
-        self._unseen_because: str | None = None
+        self.measuring = Measuring()
+        self._saw_compiled = False
         self.origin: Origin | None = None
         self._first_bad: Tap | None = None
-        self._found = self._found_at = 0
-        self._is_told = False
+        self._found = self._found_at = self._found_in_pass = self._passes = 0
+        self._fed: origins.Weak | None = None  # what went into the module that tripped the sentinel
+        self._is_told = self._has_run_backward = False  # with this origin
         # The autograd operations that each call made, by their sequence numbers.
         self._extents: deque[tuple[str, int, int]] | None = deque(maxlen=_MOST_EXTENTS) if for_trace else None
 
@@ -62,7 +64,7 @@ class Forward:
         self, tap: Tap, module: Any, began: Began | None, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any
     ) -> None:
         if began is None:
-            self._unseen_because = _COMPILED
+            self._saw_compiled = True
             return
         if not (is_grad_enabled() or module.training) or backward_id() != -1 or is_tracing():  # not a training pass
             return
@@ -72,7 +74,7 @@ class Forward:
             output = plain(next(tensors_in(output), None))
         if (unit_dim := tap.unit_dim) is None:
             unit_dim = self._unit_dim
-        elif tap.meter.function is None:
+        elif tap.function is None:
             self._unit_dim = unit_dim
         if self._extents is not None:
             self._extents.append((tap.name, began[1], sequence_number()))
@@ -80,8 +82,8 @@ class Forward:
             self._trail.append((tap, began[0], next(clock), None, 0, False, None))
             return
         reference, version, trail = ref(output), version_of(output), self._trail
-        if (measured := self._measured) is not None and tap.name not in measured:
-            self._measure(tap, output, unit_dim, measured)
+        if self.measuring.measured is not None or tap.meters[0].wants_every_step:
+            self.measuring.see(tap, output, unit_dim)
         if trail and (last := trail[-1])[3] is reference and last[4] == version:  # as a container hands it on
             found, vouched = GLANCED, last[5]
         elif tap.is_harmless or (view := view_of(output, unit_dim)) is None:
@@ -90,19 +92,33 @@ class Forward:
             vouched = (found := self._sentinel(*view)) == FINITE or tap.multiplies
         fed = ref(args[0]) if args and type(args[0]) is Tensor else None
         trail.append((tap, began[0], next(clock), reference, version, vouched, fed))
-        if found > FINITE and origins.is_bad(tap, output, found) and (self.origin is None or self._is_told):
-            self._found, self._found_at, self._is_told = found, next(clock), False
-            self.origin, self._first_bad = origins.trace_back(list(self._trail), origins.has_bad_input(args, kwargs))
-        if self.origin is not None and not tap.name and began[0] < self._found_at:
-            origins.check_model_input(self.origin, args, kwargs)
+        if found > FINITE and origins.is_bad(tap, output, found) and self._is_open_to_an_origin():
+            self.origin, self._first_bad = origins.trace_back(list(trail), origins.has_bad_input(args, kwargs))
+            self._found, self._found_at, self._found_in_pass, self._fed = found, next(clock), self._passes, fed
+            self._is_told = self._has_run_backward = False
+        if not tap.name:
+            self._passes += 1
+            self.measuring.end_pass()
+            if self.origin is not None and began[0] < self._found_at:
+                origins.check_model_input(self.origin, self._fed and self._fed(), args, kwargs)
+
+    def _is_open_to_an_origin(self) -> bool:
+        """The loop may have thrown away a pass that has had no backward."""
+        is_doubtful = not self._has_run_backward and self._found_in_pass < self._passes
+        return self.origin is None or self._is_told or is_doubtful
 
     def end_pass(self, root: Any) -> None:
         """Backward is about to start."""
-        if self._is_told:
-            self.origin, self._is_told = None, False
         is_number = type(root) is Tensor and root.is_cpu and root.numel() == 1
-        if is_number and self.origin is None and self._trail and not math.isfinite(abs(root.item())):
-            self.origin, self._first_bad, self._found = *origins.trace_back(list(self._trail), None), 0
+        loss_is_bad = is_number and not math.isfinite(abs(root.item()))
+        if self.origin is not None:
+            was_thrown_away = is_number and not loss_is_bad and self._found_in_pass < self._passes - 1
+            if self._is_told or (was_thrown_away and not self._has_run_backward):
+                self.origin, self._is_told = None, False
+        if loss_is_bad and self.origin is None and self._trail:
+            self.origin, self._first_bad, self._found = *origins.trace_back(list(self._trail), None), FINITE
+        self._has_run_backward = True
+        self.measuring.end_pass()
         self._trail.clear()
         if self._has_new_places:
             self._has_new_places = False
@@ -122,34 +138,22 @@ class Forward:
     def end_step(self, *, was_finite: bool) -> None:
         """The origin stays for any other optimizer that steps on the same backward."""
         if self.origin is not None:
-            if was_finite and self._first_bad is not None and self._found == HAS_INF:
-                self._first_bad.may_hold_inf = True
+            if was_finite and self._first_bad is not None and self._has_run_backward:
+                self._first_bad.harmless_grade = max(self._first_bad.harmless_grade, self._found)
             self._is_told = True
-
-    def begin_sample(self) -> None:
-        self._measured, self._last_measured, self._unseen_because = {}, None, None
 
     def end_sample(self) -> tuple[dict[str, Activation], str | None]:
         """Also says why any output could not be read."""
-        measured, self._measured = self._measured or {}, None
-        return measured, _COMPILED if self._has_compiled else self._unseen_because
+        measured, saw_compiled, self._saw_compiled = self.measuring.end_sample(), self._saw_compiled, False
+        is_unseen = self._has_run_backward and self._taps and not any(tap.place for tap in self._taps.values())
+        because = _COMPILED if saw_compiled or self._has_compiled else _UNSEEN if is_unseen else None
+        return measured, because or self.measuring.unseen_because
 
     def update_modules(self) -> None:
         """Only at a sample: a mixture of experts meets new modules for a long time, and each change is sent."""
         if self._has_new_modules:
             self._has_new_modules = False
-            self.modules = {tap.name: tap.meter.function for tap in self._in_order()}
-
-    def _measure(self, tap: Tap, output: Tensor, unit_dim: int, measured: dict[str, Activation]) -> None:
-        """A container, or a dropout that is off, hands on an output that has just been measured."""
-        key = ref(output), version_of(output)
-        if (last := self._last_measured) and last[0] is key[0] and last[1] == key[1] and not tap.meter.function:
-            measured[tap.name] = last[2]._replace(pinned_share=math.nan, dead_share=math.nan)
-        elif view := view_of(output, unit_dim):
-            measured[tap.name] = tap.meter.measure(view)
-            self._last_measured = *key, measured[tap.name]
-        elif not (output.is_cpu or output.is_meta):
-            self._unseen_because = f"they are on {output.device.type}, not in host memory"
+            self.modules = {tap.name: tap.function for tap in self._in_order()}
 
     def _place(self, tap: Tap) -> None:
         """After the furthest module of this pass: a shared one keeps the place of its first call."""

@@ -20,9 +20,7 @@ Call = tuple[Tap, int, int, Weak | None, int, bool, Weak | None]
 
 
 def is_bad(tap: Tap, output: Any, found: int) -> bool:
-    if found == HAS_INF and tap.may_hold_inf:
-        return False
-    return found != FINITE and (output.dtype is torch.float16 or not is_mask(output, found))
+    return found > tap.harmless_grade and (output.dtype is torch.float16 or not is_mask(output, found))
 
 
 def has_bad_input(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
@@ -64,11 +62,16 @@ def trace_back(trail: Sequence[Call], bad_input: bool | None) -> tuple[Origin, T
     return origin, tap
 
 
-def check_model_input(origin: Origin, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-    """For an origin that was found during the model's call with these arguments."""
-    if origin.before is None and origin.clue is not Clue.LOSS:
+def check_model_input(origin: Origin, fed: object, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    """For an origin found during the model's call with these arguments. `fed` went into the module that showed it.
+
+    A bad argument is not enough, since a model may fill in missing values.
+    """
+    if origin.before is None:
         return
-    if has_bad_input(args, kwargs):
+    if (origin.after is None or any(fed is one for one in tensors_in([args, kwargs], 4))) and has_bad_input(
+        args, kwargs
+    ):
         origin.clue = Clue.INPUT
     elif origin.clue is Clue.INPUT:  # the model's own code came before its first module
         origin.clue = None

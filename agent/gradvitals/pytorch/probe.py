@@ -28,7 +28,8 @@ class Probe:
 
         The orphans, which no optimizer clears, are the last resort.
         """
-        if parameters is not self._chosen_from or not self._sentinels or self._sentinels[0].grad is None:
+        is_usable = self._sentinels and self._sentinels[0].grad is not None and not self.is_on_orphans
+        if parameters is not self._chosen_from or not is_usable:
             live = [p for p in parameters if p.grad is not None]
             orphaned = {id(parameters[i]) for i in orphans}
             optimized = [p for p in live if id(p) not in orphaned]

@@ -44,7 +44,7 @@ class Sampler:
         if phase == SAMPLE_EVERY_STEPS - 1:
             self._weights.before_update(facts.step + 1)
             if self._is_first:
-                forward.begin_sample()
+                forward.measuring.begin_sample()
         return layout, sample
 
     def _sample_weights(self, shot: Shot, facts: Facts) -> Sample:

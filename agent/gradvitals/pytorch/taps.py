@@ -18,6 +18,7 @@ from gradvitals.log import swallow
 from gradvitals.pytorch import internals
 from gradvitals.pytorch.internals import get_eval_frame_callback, sequence_number, skip_code
 from gradvitals_kernels.activations import Meter
+from gradvitals_kernels.formats import FINITE
 
 Began = tuple[int, int]  # by `clock`, and by autograd's count of operations
 See = Callable[["Tap", nn.Module, Began | None, tuple[Any, ...], dict[str, Any], Any], None]
@@ -37,14 +38,15 @@ class Tap:
     def __init__(self, name: str, module: nn.Module, see: See) -> None:
         self.name, self.see, self._key = name, see, id(module)
         self.module = weakref.ref(module, self.remove)
-        self.meter = Meter(next((name for kind, name in _FUNCTIONS.items() if isinstance(module, kind)), None))
+        self.function = next((name for kind, name in _FUNCTIONS.items() if isinstance(module, kind)), None)
+        self.meters = [Meter(self.function)]  # one `nn.ReLU` may serve several layers, so each call in a pass has one
         own = [p for p in internals.own_parameters(module).values() if p is not None]
         is_table = isinstance(module, nn.Embedding | nn.EmbeddingBag)
         self.multiplies = not is_table and any(nn.parameter.is_lazy(p) or p.ndim > 1 for p in own)
         self.is_harmless = type(module) in _HARMLESS
         self.unit_dim = _unit_dim(module, has_parameters=bool(own))  # None: that of the module before it
         self.place: tuple[int, int] | None = None  # sorts as the modules first finished
-        self.may_hold_inf = False  # as masked logits do
+        self.harmless_grade = FINITE  # the worst that a healthy step has had here, as with masked logits
         _taps[self._key] = (*_taps.get(self._key, ()), self)
 
     def remove(self, _: object = None) -> None:

@@ -12,8 +12,10 @@ from gradvitals.log import guarded
 from gradvitals.pytorch import internals
 from gradvitals.pytorch.grading import grade, is_mask
 from gradvitals.pytorch.inventory import Inventory
+from gradvitals_kernels.formats import HAS_NAN
 
 _SHOWN_VALUES = 6
+_OPERANDS = ("self", "other", "input", "mat1", "mat2", "weight")  # never masks
 # These only move values about, so they cannot make a bad one.
 _MOVES = "View UnsafeView T Transpose Permute Squeeze Unsqueeze Slice Select Alias Clone Split Cat Stack Unbind"
 _MOVERS = frozenset(f"{name}Backward{variant}" for name in _MOVES.split() for variant in "012")
@@ -118,10 +120,10 @@ def _walk(root: Any) -> dict[Any, list[Any]]:
     return edges
 
 
-def _bad_saved(node: Any) -> Iterator[tuple[str, Tensor]]:
+def _bad_saved(node: Any) -> Iterator[tuple[str, Tensor, int]]:
     for name, value in internals.saved_by(node):
-        if (found := grade(value, may_wait=True)) and not is_mask(value, found):
-            yield name, value
+        if (found := grade(value, may_wait=True)) and (name in _OPERANDS or not is_mask(value, found)):
+            yield name, value, found
 
 
 def _blame(node: Any, incoming: tuple[Any, ...]) -> Culprit:
@@ -134,15 +136,19 @@ def _blame(node: Any, incoming: tuple[Any, ...]) -> Culprit:
 
 def _in_forward(nodes: Iterable[Any]) -> Culprit | None:
     """From the earliest bad value that was saved. An operation that saves nothing leaves no evidence."""
-    for node in sorted(nodes, key=internals.sequence_number_of):
-        for name, value in _bad_saved(node):
-            maker = node if value.grad_fn is node else value.grad_fn
-            while maker is not None and maker.name() in _MOVERS and len(maker.next_functions) == 1:
-                maker = maker.next_functions[0][0]
-            if maker is None or hasattr(maker, "variable"):
-                return _culprit(node, "forward", f"It came from outside the graph, as the `{name}` of {{}}")
-            return _culprit(maker, "forward", "The first bad value that the graph holds came out of the forward of {}")
-    return None
+    bad = [(node, *saved) for node in sorted(nodes, key=internals.sequence_number_of) for saved in _bad_saved(node)]
+    if first_nan := next((node for node, *_, found in bad if found == HAS_NAN), None):
+        upstream = _walk(first_nan)  # an Inf elsewhere may be a masked logit
+        bad = [one for one in bad if one[0] in upstream]
+    if not bad:
+        return None
+    node, name, value, _ = bad[0]
+    maker = value.grad_fn
+    while maker is not None and maker.name() in _MOVERS and len(maker.next_functions) == 1:
+        maker = maker.next_functions[0][0]
+    if maker is None or hasattr(maker, "variable"):
+        return _culprit(node, "forward", f"It came from outside the graph, as the `{name}` of {{}}")
+    return _culprit(maker, "forward", "The first bad value that the graph holds came out of the forward of {}")
 
 
 def _made_the_loss(root: Any) -> Culprit:

@@ -6,8 +6,9 @@ from typing import Any
 
 from gradvitals.pytorch.parameters import Parameters
 from gradvitals_kernels.activations import load_sampling
-from gradvitals_kernels.formats import Table
+from gradvitals_kernels.formats import COUNT, NORM, Table
 from gradvitals_kernels.spans import locate
+from gradvitals_kernels.summary import summarize_spans
 from gradvitals_protocol.messages import Layout, Sample
 
 _TURN = 32  # parameters in one sample
@@ -34,20 +35,22 @@ class Weights:
 
     def after_update(self, sample: Sample, step: int, without_rate: list[Any]) -> None:
         parameters, before, self._before = self._parameters, self._before, None
+        nothing_moved: bool | None = None
         if before is not None and before[:2] == (step, parameters.layout):
             turn, old = before[2:]
             if (new := _pick(parameters.weights_at, turn)).shape == old.shape:
                 for position, moved, size in zip(turn, *load_sampling().compare_picks(old, new).tolist(), strict=True):
-                    if 0 < moved + size < math.inf:
+                    nothing_moved = not moved and nothing_moved is not False
+                    # No change among a few of its values says little of a tensor, as of an embedding's rows.
+                    if 0 < moved + size < math.inf and (moved or parameters.tensors[position].numel() <= old.shape[1]):
                         sample.updated.append(position)
                         sample.update_norms.append(moved)
                         sample.weight_norms.append(size)
-        self._find_stuck(sample, parameters.positions_of(without_rate) if without_rate else [])
+        self._find_stuck(sample, parameters.positions_of(without_rate) if without_rate else [], bool(nothing_moved))
 
-    def _find_stuck(self, sample: Sample, without_rate: list[int]) -> None:
+    def _find_stuck(self, sample: Sample, without_rate: list[int], nothing_moved: bool) -> None:
         """An optimizer that is not attached may be moving the parameters that seem to have none."""
         parameters = self._parameters
-        nothing_moved = bool(sample.updated) and not any(sample.update_norms)
         suspects = range(len(parameters.tensors)) if nothing_moved else sorted({*parameters.orphans, *without_rate})
         if not suspects and not self._digests:
             return
@@ -62,15 +65,13 @@ class Weights:
             sample.stuck, sample.stuck_because = stuck, _NO_EFFECT
 
     def _digests_of(self, positions: list[int]) -> dict[int, int]:
-        """Only of those that have a gradient among the values that are picked."""
-        parameters = self._parameters
-        digests: dict[int, int] = {}
-        dense = [i for i in positions if (g := parameters.gradient_at(i)) is not None and not g.is_sparse]
-        for start in range(0, len(dense), _TURN):
-            turn = dense[start : start + _TURN]
-            weights, flows = _pick(parameters.weights_at, turn), _pick(parameters.gradient_at, turn)
-            digests |= {i: hash(row.tobytes()) for i, row, flow in zip(turn, weights, flows, strict=True) if flow.any()}
-        return digests
+        """Of those whose gradient is not zero. They are read whole, since an update may touch only a few rows."""
+        weights, gradients = (
+            summarize_spans(locate(map(read, positions))).table
+            for read in (self._parameters.weights_at, self._parameters.gradient_at)
+        )
+        flowing = (gradients[:, NORM] > 0) & (weights[:, COUNT] > 0)
+        return {i: hash(row.tobytes()) for i, row, flows in zip(positions, weights, flowing, strict=True) if flows}
 
     def _is_trained(self, position: int) -> bool:
         return self._parameters.tensors[position].requires_grad and self._parameters.layout.shapes[position] is not None

@@ -1,10 +1,12 @@
 """The registry. To add a detector, write its file and list it here."""
 
 from gradvitals_collector.detectors.base import Detector
+from gradvitals_collector.detectors.blow_up import BlowUp
 from gradvitals_collector.detectors.dead_units import DeadUnits
 from gradvitals_collector.detectors.identity_mismatch import IdentityMismatch
 from gradvitals_collector.detectors.loss_scale_collapse import LossScaleCollapse
 from gradvitals_collector.detectors.monitoring_gap import MonitoringGap
+from gradvitals_collector.detectors.no_progress import NoProgress
 from gradvitals_collector.detectors.non_finite import NonFinite
 from gradvitals_collector.detectors.not_optimized import NotOptimized
 from gradvitals_collector.detectors.replica_mismatch import ReplicaMismatch
@@ -22,6 +24,8 @@ DETECTORS: tuple[type[Detector], ...] = (
     NotOptimized,
     WeakGradients,
     StaleGradients,
+    BlowUp,
+    NoProgress,
     ReplicaMismatch,
     TensorConflict,
     IdentityMismatch,

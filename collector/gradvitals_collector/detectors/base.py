@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from gradvitals_collector.auditor import Auditor
+from gradvitals_collector.config import Config
 from gradvitals_collector.gather import Rank
 from gradvitals_collector.merge import MergedStep
+from gradvitals_collector.progress import Progress
 from gradvitals_collector.samples import Samples
 from gradvitals_protocol.incidents import Kind, Severity
 from gradvitals_protocol.text import common_module, counted
@@ -25,6 +27,8 @@ class Finding:
     phase: str | None = None
     cause: Hashable = None
     corrects: bool = False  # it may know better where and when the open incident began
+    symptom_of: tuple[Kind, ...] = ()  # while one of these is open, it opens nothing
+    family: Kind | None = None  # findings of a family are one incident, which a graver one takes over
 
 
 class RunView(Protocol):
@@ -39,6 +43,12 @@ class RunView(Protocol):
 
     @property
     def samples(self) -> Samples: ...
+
+    @property
+    def config(self) -> Config: ...
+
+    @property
+    def progress(self) -> Progress: ...
 
     def is_open(self, kind: Kind) -> bool: ...
 

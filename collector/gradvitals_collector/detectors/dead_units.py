@@ -14,7 +14,7 @@ class DeadUnits:
     """Four in five of a ReLU's units have stopped firing. Half are silent in a healthy deep layer at its start."""
 
     def __init__(self) -> None:
-        self._dead = Streaks(_HOLD_STEPS)
+        self._dead = Streaks()
         self._sampled_at: deque[int] = deque(maxlen=64)
 
     def check(self, step: MergedStep, run: RunView) -> Iterator[Finding]:
@@ -22,7 +22,8 @@ class DeadUnits:
             return
         outputs = run.samples.outputs
         self._sampled_at.append(step.facts.step)
-        if held := self._dead.update((name for name, output in outputs.items() if output.is_dead), step.facts.step):
+        dead = (name for name, output in outputs.items() if output.is_dead)
+        if held := self._dead.update(dead, step.facts.step, _HOLD_STEPS):
             name = next(iter(held))
             window = [number for number in self._sampled_at if number <= held[name]][-DEAD_WINDOW_SAMPLES:]
             text = (

@@ -1,11 +1,10 @@
 from collections.abc import Iterator
 
 from gradvitals_collector.detectors.base import Finding, RunView
+from gradvitals_collector.detectors.origin_words import advice_on, place_of
 from gradvitals_collector.merge import MergedStep
+from gradvitals_collector.origins import origin_in_backward, reported_origin
 from gradvitals_protocol.incidents import Kind, Severity
-
-_FEWEST_SKIPS = 10
-_MOST_SKIPS = 40  # more halvings than any search from a real scale needs
 
 
 class LossScaleCollapse:
@@ -28,9 +27,18 @@ class LossScaleCollapse:
             self._first_step, self._first_scale = step.facts.step, scale
         self._skips += 1
         hopeless = scale <= 1 or scale >= self._first_scale
-        if self._skips >= (_FEWEST_SKIPS if hopeless else _MOST_SKIPS) and not run.is_paging(Kind.NON_FINITE):
+        config = run.config.loss_scale_collapse
+        if self._skips >= (config.skips if hopeless else config.skips_at_any_scale) and not run.is_paging(
+            Kind.NON_FINITE
+        ):
             text = (
                 f"the loss scaler has skipped {self._skips} updates in a row, and its scale went from "
                 f"{self._first_scale:g} to {scale:g}. The model is not training."
             )
-            yield Finding(Kind.LOSS_SCALE_COLLAPSE, Severity.CRITICAL, self._first_step, text)
+            origin, _ = reported_origin(step, []) or (origin_in_backward(step), [])
+            where, phase = (origin.where, origin.phase) if origin else (None, None)
+            if origin:
+                text += f" The first bad value is in {phase}, {place_of(origin)}. {advice_on(origin, all_zero=False)}"
+            yield Finding(
+                Kind.LOSS_SCALE_COLLAPSE, Severity.CRITICAL, self._first_step, text.rstrip(), where, None, phase
+            )

@@ -11,8 +11,6 @@ from gradvitals_collector.origins import origin_in_backward, reported_origin
 from gradvitals_protocol.incidents import Kind, Severity
 from gradvitals_protocol.text import counted
 
-_SKIPS_THAT_PAGE = 10
-
 
 class NonFinite:
     """NaN or Inf in a gradient or the loss, with no warm-up.
@@ -35,7 +33,7 @@ class NonFinite:
             handling = "skipped" if facts.skipped else "cleared of those values by the loop"
             self._skips += 1
             self._skipped_since = facts.step if self._skipped_since is None else self._skipped_since
-            if (facts.loss_scale is None or facts.repaired) and self._skips >= _SKIPS_THAT_PAGE:
+            if (facts.loss_scale is None or facts.repaired) and self._skips >= run.config.non_finite.skips:
                 first, outcome = self._skipped_since, f"{self._skips} updates in a row were {handling}"
             else:
                 severity, outcome = Severity.INFO, f"The update was {handling}"
@@ -56,6 +54,7 @@ class NonFinite:
             lead = f"first non-finite value in {phase}, {place_of(origin)}"
             all_zero = not (len(bad) or step.summaries.total().norm) and bool((step.states >= 0).any())
             detail = f"{what[0].upper()}{what[1:]}. {advice_on(origin, all_zero=all_zero)}"
+        ranks = [rank for rank in ranks if rank in run.ranks]  # a file has none
         rank = ranks[0] if len(ranks) == 1 else None
         who = f", {name_ranks(ranks, run)}" if ranks else ""
         label = (facts if rank is None else step.parts[rank].facts).batch

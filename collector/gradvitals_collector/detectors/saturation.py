@@ -9,26 +9,26 @@ from gradvitals_collector.samples import nears_float16_limit
 from gradvitals_kernels.formats import ABS_MAX, FLOAT16, FLOAT16_LIMIT
 from gradvitals_protocol.incidents import Kind, Severity
 
-_HOLD_STEPS = 20
+_LEARNED = 0.1  # of the first loss
 
 
 class Saturation:
     """Most of a tanh, sigmoid or softmax is pinned for 20 steps, or float16 values are past half their limit.
 
-    A last layer is left alone, since a confident classifier pins it. So are gradients under a loss scaler, whose
-    whole purpose is to keep them near the limit.
+    A last layer is left alone, and any once the loss has fallen tenfold: a confident model pins them. So are gradients
+    under a loss scaler, whose whole purpose is to keep them near the limit.
     """
 
     def __init__(self) -> None:
-        self._pinned = Streaks(_HOLD_STEPS)
+        self._pinned = Streaks()
 
     def check(self, step: MergedStep, run: RunView) -> Iterator[Finding]:
         if run.is_paging(Kind.NON_FINITE):
             return
-        number, outputs = step.facts.step, run.samples.outputs
+        number, outputs, config = step.facts.step, run.samples.outputs, run.config.saturation
         if run.samples.is_new:
             pinned = (name for name, output in outputs.items() if output.is_pinned and output.feeds_a_layer)
-            if held := self._pinned.update(pinned, number):
+            if held := self._pinned.update(pinned if run.progress.loss_share > _LEARNED else (), number, config.steps):
                 first = outputs[name := next(iter(held))]
                 text = (
                     f"{first.figures.pinned_share:.0%} of the {'rows' if first.function == 'softmax' else 'outputs'} "
@@ -45,8 +45,8 @@ class Saturation:
                 yield _near_limit(what, outputs[name].figures.abs_max, others, name, number)
         if step.facts.loss_scale is None and FLOAT16 in step.states.tobytes():
             peaks = np.where(step.states == FLOAT16, step.summaries.table[:, ABS_MAX], 0)
-            if nears_float16_limit(peak := peaks.max()):
-                near = [step.names[i] for i in np.flatnonzero(peaks > FLOAT16_LIMIT / 2)]
+            if nears_float16_limit(peak := peaks.max(), config.headroom):
+                near = [step.names[i] for i in np.flatnonzero(peaks > FLOAT16_LIMIT / config.headroom)]
                 what = f"the gradient of {step.names[peaks.argmax()]}"
                 yield _near_limit(what, peak, and_others(near, "parameter"), common_place(near), number)
 

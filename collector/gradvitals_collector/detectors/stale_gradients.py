@@ -5,7 +5,7 @@ from gradvitals_collector.detectors.base import Finding, RunView
 from gradvitals_collector.merge import MergedStep
 from gradvitals_protocol.incidents import Kind, Severity
 
-_WINDOW_STEPS, _FEWEST = 20, 8
+_WINDOW_STEPS = 20
 
 
 class StaleGradients:
@@ -16,25 +16,28 @@ class StaleGradients:
 
     def __init__(self) -> None:
         self._steps = 0
-        self._stale: deque[tuple[int, int]] = deque(maxlen=_FEWEST)  # the count of steps seen, and the step's number
-        self._discarding: deque[tuple[int, int]] = deque(maxlen=_FEWEST)
+        self._stale: deque[tuple[int, int]] = deque(
+            maxlen=_WINDOW_STEPS
+        )  # the count of steps seen, and the step's number
+        self._discarding: deque[tuple[int, int]] = deque(maxlen=_WINDOW_STEPS)
 
     def check(self, step: MergedStep, run: RunView) -> Iterator[Finding]:
         self._steps += 1
-        if step.facts.stale and (since := self._began(self._stale, step)) is not None:
+        if step.facts.stale and (since := self._began(self._stale, step, run)) is not None:
             text = (
                 "backward keeps adding to gradients that an earlier step has already used. Check that every branch "
                 "of the loop calls `zero_grad`."
             )
             if not run.is_paging(Kind.NON_FINITE):
                 yield Finding(Kind.STALE_GRADIENTS, Severity.WARNING, since, text, cause="stale")
-        if step.facts.discarded and (since := self._began(self._discarding, step)) is not None:
+        if step.facts.discarded and (since := self._began(self._discarding, step, run)) is not None:
             text = (
                 f"the gradients of {step.facts.discarded} of each step's backwards are cleared before the update. If "
                 "they are meant to accumulate, call `zero_grad` once a step."
             )
             yield Finding(Kind.STALE_GRADIENTS, Severity.INFO, since, text, cause="discarded")
 
-    def _began(self, times: deque[tuple[int, int]], step: MergedStep) -> int | None:
+    def _began(self, times: deque[tuple[int, int]], step: MergedStep, run: RunView) -> int | None:
         times.append((self._steps, step.facts.step))
-        return times[0][1] if len(times) == _FEWEST and self._steps - times[0][0] < _WINDOW_STEPS else None
+        recent = [number for count, number in times if self._steps - count < _WINDOW_STEPS]
+        return recent[0] if len(recent) >= run.config.stale_gradients.times else None

@@ -9,7 +9,6 @@ from gradvitals_collector.intake import RankStep
 from gradvitals_collector.merge import MergedStep
 from gradvitals_protocol.incidents import Kind, Severity
 
-_FAR = 5.0  # times the peers' median norm, or that fraction of it
 _WINDOW_STEPS = 100
 _FEWEST_TIMES = 5
 _SURPRISE = 14.0  # the log of the odds against a rank being that unlucky by chance
@@ -39,7 +38,7 @@ class SuspectRank:
                 groups.setdefault((part.own_group, len(part.own_norms), *part.layout.names[:1]), {})[rank] = part
         if not (compared := [group for group in groups.values() if len(group) > 1]):
             return
-        far = {rank: how for group in compared for rank, how in _far_ranks(group)}
+        far = {rank: how for group in compared for rank, how in _far_ranks(group, run.config.suspect_rank.factor)}
         self._record(list(far), step.facts.step)
         peers = sum(map(len, compared)) - 1
         for rank, how in far.items():
@@ -76,7 +75,7 @@ class SuspectRank:
         return surprise > _SURPRISE + math.log(peers)  # any of the ranks might have been the unlucky one
 
 
-def _far_ranks(group: dict[int, RankStep]) -> Iterator[tuple[int, str]]:
+def _far_ranks(group: dict[int, RankStep], factor: float) -> Iterator[tuple[int, str]]:
     norms = np.array([part.own_norms for part in group.values()])  # a row for each rank, a column for each reduction
     norms[np.isnan(norms)] = np.inf
     # Of two ranks, the larger is the far one, unless the other has no gradient at all.
@@ -85,7 +84,7 @@ def _far_ranks(group: dict[int, RankStep]) -> Iterator[tuple[int, str]]:
     if len(group) == 2:
         usual = np.where(usual > 0, usual, ordered[1])
     with np.errstate(all="ignore"):
-        far = ((norms > _FAR * usual) | (norms < usual / _FAR)) & (usual > 0) & np.isfinite(usual)
+        far = ((norms > factor * usual) | (norms < usual / factor)) & (usual > 0) & np.isfinite(usual)
     ranks = list(group)
     for row in np.flatnonzero(far.any(axis=1)):
         column = far[row].argmax()

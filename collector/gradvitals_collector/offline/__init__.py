@@ -1,0 +1,1 @@
+"""`gradvitals audit`: the live detectors and audit, on files."""

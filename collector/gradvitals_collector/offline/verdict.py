@@ -1,0 +1,59 @@
+"""A file's verdict: the object that the HTTP API gives for a live run, and that object in words."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import click
+
+from gradvitals_collector.config import Config
+from gradvitals_collector.offline.columns import Chosen
+from gradvitals_collector.offline.logs import audit_log
+from gradvitals_collector.offline.runtime_audit import audit_of, replay
+from gradvitals_collector.offline.runtime_traces import is_runtime_trace, read_runtime_trace
+from gradvitals_collector.offline.source import Source
+from gradvitals_collector.report import report
+from gradvitals_collector.run import Run
+from gradvitals_protocol.incidents import Severity
+from gradvitals_protocol.text import counted, printable
+
+Verdict = dict[str, Any]
+_MOST_SHOWN = 10
+_COLOURS = {Severity.CRITICAL: "red", Severity.WARNING: "yellow"}
+
+
+def verdict_on(source: Source, name: str, config: Config, chosen: Chosen, expected: Mapping[str, str]) -> Verdict:
+    run = Run(name, 1, 0.0, config)
+    if not is_runtime_trace(source.head):
+        step = audit_log(source, chosen, run)
+        return report(run, 0.0) | {"step": step, "points": run.counts["steps"], "notes": source.notes}
+    trace = read_runtime_trace(source)
+    audit = audit_of(trace, expected)
+    last = replay(trace, audit, run)
+    found: Verdict = report(run, 0.0) | {"step": last, "audit": audit.to_dict(), "last_step": None}
+    unknown = dict.fromkeys(("mean", "std", "abs_max"))
+    found["parameters"] = {name: figures | unknown for name, figures in found["parameters"].items()}
+    return found | {"points": run.counts["steps"], "notes": source.notes}
+
+
+def has_critical(verdict: Verdict) -> bool:
+    return any(incident["severity"] == Severity.CRITICAL for incident in verdict["incidents"])
+
+
+def in_words(verdict: Verdict) -> Iterator[str]:
+    alerts = [incident for incident in verdict["incidents"] if incident["severity"] != Severity.INFO]
+    findings = {name: found for name, found in verdict["audit"].items() if isinstance(found, list) and found}
+    severity = Severity.CRITICAL if has_critical(verdict) else Severity.WARNING
+    outcome = counted(len(alerts), "incident") if alerts else "no incidents" if findings else "healthy"
+    span = "" if verdict["step"] is None else f" ({counted(verdict['points'], 'point')}, to step {verdict['step']})"
+    yield f"{verdict['run']}: {click.style(outcome, fg=_COLOURS[severity] if alerts else 'green', bold=True)}{span}"
+    gravest = sorted(alerts, key=lambda incident: incident["severity"] != Severity.CRITICAL)[:_MOST_SHOWN]
+    for incident in (one for one in alerts if one in gravest):
+        title = click.style(f"{incident['severity']} {incident['kind']}", fg=_COLOURS[incident["severity"]])
+        yield f"  {title} at {incident['message'].removeprefix(verdict['run']).lstrip()}"
+    if rest := len(verdict["incidents"]) - len(gravest):
+        yield f"  --json lists {rest} more{' of severity info' * (len(alerts) == len(gravest))}"
+    for name, found in findings.items():
+        first = found[0].get("identity", found[0])
+        example = first.get("key") or first.get("static_id") or first.get("field") or ""
+        yield f"  {name}: {printable(example)}{f' and {len(found) - 1:,} more' * (len(found) > 1)}"
+    yield from (f"  note: {note}" for note in verdict["notes"])
