@@ -105,7 +105,7 @@ def judge(series: Table, steps: Table, values: Table, spreads: float, rise: floa
         row[IS_OUT], row[HIGHS], row[SINCE], row[LEVEL] = in_episode and is_high, highs, cells[_SINCE], level
         row[TREND], row[WANDER], row[JUMP], row[START] = cells[_SMOOTHED], cells[_WANDER], jump, cells[FIRST_LEVEL]
 
-        if seen and not in_episode:  # lone high points count here, so that a heavy tail raises the bar
+        if seen and not in_episode and cells[_HIGHS] % 4 != 3:  # lone high points count: a heavy tail raises the bar
             _push(series, _JUMPS, abs(value - cells[_PREVIOUS]))
         if seen and not cells[_SETTLING]:  # an episode's long tail must not hide the next one
             cells[_SMOOTHED] += 0.2 * (min(max(value - near, -2 * allowed), 2 * allowed) - cells[_SMOOTHED])

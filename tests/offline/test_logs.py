@@ -60,6 +60,7 @@ FORMS = {
     "torn JSON Lines": json_lines(records()) + '{"step": 2000, "lo',
     "a JSON array": json.dumps(records()),
     "trainer_state.json": TRAINER_STATE,
+    "trainer_state.json after a comment": f"# saved by hand\n{TRAINER_STATE}",
     "torn trainer_state.json": TRAINER_STATE[: TRAINER_STATE.index('"train_loss"')],
     "text": each(
         "step {:4}/9000 | loss {} (+0.1z)| norm {} | lr 1e-3\nval loss 77.0\n",
@@ -125,6 +126,7 @@ def test_flags_name_the_columns(tmp_path):
         (LINES[0] + f"{10**400},2,3\n", "line 2: the step is"),
         (LINES[0] + "".join(LINES[:0:-1]), "the steps run backwards"),
         ('{"loss": 1}\n{"loss": \n{"loss": 1}\n', "line 2: it is not valid JSON"),
+        (json.dumps({"loss": [1.5, 2.5]}, indent=1), "it is JSON, but has no log_history"),
         ('{"loss": [1]}\n', "line 1: the loss is [1]"),
         ('{"log_history": [\n{"loss": 1},\n{"loss": oops},\n{"loss": 1}]}', "line 3: it is not valid JSON"),
         ("x" * 2**21, "longer than the limit"),

@@ -134,6 +134,7 @@ def test_a_bad_record_is_refused(tmp_path, form, events, words):
     ("text", "words"),
     [
         (as_lines().replace("runtime/2", "runtime/9"), "the schema is 'candle-graph/runtime/9'"),
+        ("# saved by hand\n" + as_lines(gradient("w", "zero", norm=0)), "line 1: it is not valid JSON"),
         (as_lines() * 2, "line 2: it is a second meta record"),
         (json.dumps(tensor()) + "\n", "no meta record"),
         (as_lines({"kind": "nope"}), "line 1: its kind is 'nope'"),

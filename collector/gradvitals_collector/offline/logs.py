@@ -2,6 +2,7 @@
 
 import heapq
 import json
+import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
@@ -14,7 +15,7 @@ from gradvitals_collector.detectors.base import Finding
 from gradvitals_collector.detectors.points import Follower, Found, Points, worth_telling
 from gradvitals_collector.offline import records, spool, tables, text
 from gradvitals_collector.offline.columns import Chosen, Row
-from gradvitals_collector.offline.source import Source
+from gradvitals_collector.offline.source import BadInputError, Source
 from gradvitals_collector.run import Run
 from gradvitals_kernels.formats import Table
 from gradvitals_protocol.incidents import Kind, Severity
@@ -24,11 +25,15 @@ _WINDOW_POINTS, _BAD_NORMS = 10, 5
 
 def rows_of(source: Source, chosen: Chosen) -> Iterator[Row]:
     start = source.head.lstrip()
-    if start.startswith(("{", "[")) and (array := records.ARRAY_START.search(source.head)):
+    if array := records.ARRAY_START.search(source.head):
         return records.read_records(records.array_items(source, array.end()), chosen)
     with suppress(ValueError, RecursionError):
         if type(json.loads(start.partition("\n")[0])) is dict:
             return records.read_records(records.json_lines(source), chosen)
+    if re.match(r'\{\s*\n\s*"', start):
+        raise BadInputError(
+            "it is JSON, but has no log_history. Write one object for each step, in an array or as lines"
+        )
     if header := tables.find_header(source.head, chosen):
         return tables.read_table(source, header, chosen)
     return text.read_text(source, chosen)

@@ -117,8 +117,7 @@ class RuntimeTrace:
 
 def is_runtime_trace(head: str) -> bool:
     """A training log may use one of these keys too, but has a loss as well."""
-    marked = head.lstrip().startswith("{") and _MARK.search(head) is not None
-    return marked and ("candle-graph" in head or not re.search(r'(?i)loss[^"]*"\s*:', head))
+    return _MARK.search(head) is not None and ("candle-graph" in head or not re.search(r'(?i)loss[^"]*"\s*:', head))
 
 
 def read_runtime_trace(source: Source) -> RuntimeTrace:
@@ -148,6 +147,8 @@ def _read_document(source: Source, trace: RuntimeTrace) -> None:
     except (ValueError, RecursionError) as error:
         problem = getattr(error, "msg", "it is too large or too deep")
         raise BadInputError(f"it is not valid JSON: {problem}", getattr(error, "lineno", None)) from None
+    if type(document) is not dict:
+        raise BadInputError("a runtime trace is one JSON object, or JSON Lines")
     _check_schema(document, None)
     if "run" not in document and "kind" not in document:
         raise BadInputError("the runtime trace has no run")
