@@ -130,6 +130,9 @@ class Config:
     def severity_of(self, kind: Kind, found: Severity) -> Severity:
         return found if found == Severity.INFO else getattr(self, kind).severity or found
 
+    def mutes(self, kind: Kind, run: str, where: str | None) -> bool:
+        return self.silences(kind, run, where) or self.severity_of(kind, Severity.CRITICAL) != Severity.CRITICAL
+
     def silences(self, kind: Kind, run: str, where: str | None) -> bool:
         texts = kind, run, where or ""
         return any(all(map(fnmatch.fnmatchcase, texts, (rule.kind, rule.run, rule.where))) for rule in self.silence)

@@ -29,6 +29,7 @@ class IncidentLog:
         self.latest: dict[tuple[Kind, Severity], Entry] = {}
         self.counts: Counter[tuple[Kind, Severity]] = Counter()
         self.unannounced: list[Incident] = []
+        self._ever_critical: set[Kind] = set()
 
     @property
     def incidents(self) -> list[Incident]:
@@ -43,7 +44,8 @@ class IncidentLog:
         is_silenced = self._config.silences(finding.kind, self._run, finding.where)
         key = finding.family or finding.kind, finding.cause, is_silenced
         if (entry := self.open.get(key)) is None or finding.severity.outranks(entry.gravity):
-            if not any(self.has_open(kind, Severity.WARNING) for kind in finding.symptom_of):
+            is_symptom = any(self.has_open(kind, Severity.WARNING) for kind in finding.symptom_of)
+            if not is_symptom and self._ever_critical.isdisjoint(finding.sequel_of):
                 if (
                     entry is not None
                     and finding.family
@@ -84,6 +86,8 @@ class IncidentLog:
 
     def _open(self, finding: Finding, step: int, now_s: float, *, is_silenced: bool) -> Entry:
         entry = Entry(self._incident(finding, step), finding.severity, now_s, is_silenced)
+        if finding.severity == Severity.CRITICAL:
+            self._ever_critical.add(finding.kind)
         if not is_silenced:
             severity = entry.incident.severity
             self.latest[finding.kind, severity] = entry

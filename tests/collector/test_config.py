@@ -38,6 +38,18 @@ def test_a_config_changes_a_threshold_or_a_severity_or_silences(tmp_path, config
     assert [severity for _, severity, _ in alerts(verdict(tmp_path, SPIKY, "--config", config(text)))] == severities
 
 
+@pytest.mark.parametrize(
+    ("kind", "expected"), [("exploding_gradients", [("loss_spike", "critical")]), ("loss_spike", [])]
+)
+def test_the_losss_settings_decide_whether_a_blow_up_pages(tmp_path, config, kind, expected):
+    bump = np.where(np.arange(600) // 20 == 15, 10, 1)
+    text, path = (
+        as_csv(loss=training()[0] * bump, grad_norm=training()[1] * bump),
+        config(f"[[silence]]\nkind = '{kind}'"),
+    )
+    assert alerts(verdict(tmp_path, text, "--config", path), "kind", "severity") == expected
+
+
 def test_a_silenced_parameter_hides_no_other_and_a_silenced_nan_still_absorbs_its_symptoms(config):
     peer = Peer(new_hub(load(config("[[silence]]\nwhere = 'pooler.*'"))))
     for step in range(40):

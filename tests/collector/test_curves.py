@@ -110,6 +110,19 @@ def test_a_run_that_never_learns_is_told_once(judge, loss):
     assert judge(loss) == [("no_progress", "warning", 0)]
 
 
+@pytest.mark.parametrize(
+    "loss",
+    [
+        2.3 + STEPS / 50,
+        np.where(STEPS < 8, 10.5, 50),
+        1 + 1.3 * np.abs(STEPS - 100) / 100 * np.where(STEPS < 100, 1, 0.25),
+    ],
+    ids=["from the start", "in the warm-up", "gains given back"],
+)
+def test_a_loss_that_rose_too_slowly_or_early_for_a_spike_is_told_once(judge, loss):
+    assert len(judge(loss * (1 + 0.02 * noise()))) == 1
+
+
 def test_a_resumed_run_or_a_warm_up_may_be_flat(judge, tmp_path):
     flat = 5 + 0.05 * noise()
     assert alerts(verdict(tmp_path, as_csv(step=STEPS + 50_000, loss=flat))) == []

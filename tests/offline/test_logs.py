@@ -71,6 +71,20 @@ FORMS = {
         " iteration {}/ 9000 | lm loss: {:E} | loss scale: 1.0 | params norm: 7.0 | grad norm: {} |\n"
     ),
     "coloured text": each("[12:00:01] \x1b[31mstep: {:,}  \x1b[32mloss:  {}  \x1b[0mgrad_norm={}\n"),
+    "text after its settings": each("iter {}: loss {}, norm {}\n", '{"a": 1}\nmax_steps=9 max_grad_norm=1.0 lr=0.1\n'),
+    "nanoGPT's text": each("iter {}: loss {}, norm {}\n", "step 0: train loss 9.0, val loss 9.0\n" * 2),
+    "lines of evaluation": each(
+        "train | step {0} | aux loss 0.1 | train loss {1} | gnorm {2}\n| valid | step {0} | loss 77\n"
+    ),
+    "the norm on its own line": each("step {} loss {}\n  grad norm: {}\n"),
+    "a split column": each("{0},train,{1},{2}\n{0},val,77,\n", "step,split,loss,grad_norm\n"),
+    "a split key": json_lines(
+        r | more for r in records() for more in ({"phase": "train"}, {"phase": "eval", "loss": 7})
+    ),
+    "a record of settings": json_lines([{"warmup_step": 9, "global_step": 0, "clip_grad_norm": 1.0}, *records()]),
+    "empty as null": json_lines(records()).replace("NaN", "null"),
+    "rows of nothing": "".join([*LINES[:50], "481,,\n482,,\n", *LINES[50:]]),
+    "MLflow": each("loss,{1},{0}\naux_loss,7,{0}\ngrad_norm,{2},{0}\n", "key,value,step\n"),
     "printed dictionaries": each("{{'loss': '{1}', 'grad_norm': {2}, 'step': {0}}}\n"),
 }
 
@@ -92,13 +106,20 @@ def test_each_form_reads_as_the_clean_one(tmp_path, monkeypatch, form):
     monkeypatch.setattr(source, "_BLOCK_CHARACTERS", 997)
     found = verdict(tmp_path, FORMS[form])
     assert essentials(found) == essentials(verdict(tmp_path, CLEAN))
-    assert bool(found["notes"]) == bool(re.search("torn|restart|epochs|empty|^text", form))
+    assert bool(found["notes"]) == bool(re.search("torn|restart|epochs|empty|^text$", form))
 
 
 def test_a_norm_that_is_logged_now_and_then_is_not_nan_in_between(tmp_path):
     text = LINES[0] + "".join(f"{a},{b},{c if a % 50 == 0 else ''}\n" for a, b, c in ROWS[:90])
     found = verdict(tmp_path, text)
     assert (found["incidents"], found["statistics"]["total_updates"]) == ([], 18)
+
+
+@pytest.mark.parametrize(("other", "expected"), [("", [900]), ("2.5", [])])
+def test_rows_that_go_empty_for_good_are_nan_unless_they_are_another_runs(tmp_path, other, expected):
+    rows = [f"{a},{b},{c},2.5\n" if a < 900 else f"{a},,,{other}\n" for a, b, c in ROWS]
+    found = verdict(tmp_path, "".join(["step,loss,grad_norm,other_loss\n", *rows]))
+    assert alerts(found) == [("non_finite", "critical", step) for step in expected]
 
 
 def test_flags_name_the_columns(tmp_path):

@@ -94,7 +94,7 @@ def test_tensors_values_and_identity_are_audited(tmp_path, form):
     ]
     assert found["audit"]["identity_mismatches"] == [{"field": "build_id", "expected": "b2", "observed": "b1"}]
     assert found["audit"]["saturating_activations"] == [{"root": "value", "key": "gate"}]
-    assert alerts(found, "kind", "step", "where")[0] == ("non_finite", 7, "logits")
+    assert alerts(found, "kind", "step", "where")[:2] == [("saturation", 0, "gate"), ("non_finite", 7, "logits")]
     assert "identity_mismatches: build_id" in audit(tmp_path, form(*events), "--expect", "build_id=b2").stdout
 
 

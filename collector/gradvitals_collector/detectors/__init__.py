@@ -11,6 +11,7 @@ from gradvitals_collector.detectors.non_finite import NonFinite
 from gradvitals_collector.detectors.not_optimized import NotOptimized
 from gradvitals_collector.detectors.replica_mismatch import ReplicaMismatch
 from gradvitals_collector.detectors.saturation import Saturation
+from gradvitals_collector.detectors.setback import Setback
 from gradvitals_collector.detectors.stale_gradients import StaleGradients
 from gradvitals_collector.detectors.suspect_rank import SuspectRank
 from gradvitals_collector.detectors.tensor_conflict import TensorConflict
@@ -26,6 +27,7 @@ DETECTORS: tuple[type[Detector], ...] = (
     StaleGradients,
     BlowUp,
     NoProgress,
+    Setback,
     ReplicaMismatch,
     TensorConflict,
     IdentityMismatch,

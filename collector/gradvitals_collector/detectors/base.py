@@ -28,10 +28,13 @@ class Finding:
     cause: Hashable = None
     corrects: bool = False  # it may know better where and when the open incident began
     symptom_of: tuple[Kind, ...] = ()  # while one of these is open, it opens nothing
+    sequel_of: tuple[Kind, ...] = ()  # nor if the run has ever had a critical one of these
     family: Kind | None = None  # findings of a family are one incident, which a graver one takes over
 
 
 class RunView(Protocol):
+    name: str
+
     @property
     def ranks(self) -> Mapping[int, Rank]: ...
 

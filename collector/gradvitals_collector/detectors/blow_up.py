@@ -19,6 +19,7 @@ _PLAIN = 20.0  # usual jumps, or wanders: a change that is no wandering
 _HUGE = 20.0  # times the level
 _LEARNING_FACTOR = 5.0  # on the norm's, while the loss is falling: the norm grows as a model leaves a plateau
 _LEAST_NORM = 0.1  # of the norm at the start: a converged model's gradient comes and goes
+_CONVERGED = 0.01  # of the loss at the start. From there, the norm must pass its own start
 _LEAST_LAYER_NORM = 0.3  # of the usual global norm
 _RESTART_FACTOR, _RESTART_POINTS = 1.5, 100
 
@@ -62,7 +63,7 @@ class BlowUp(Follower):
             for i in worth_telling(risen & ~grave, grave, exploded):
                 in_norm = _Norm(points.norms[i], norm[i], layer) if exploded[i] or norm[i, HIGHS] >= 2 else None
                 if grave[i] or exploded[i]:
-                    yield i, self._tell(points.losses[i], loss[i] if grave[i] else None, in_norm, step)
+                    yield i, self._tell(points.losses[i], loss[i] if grave[i] else None, in_norm, step, run)
                 elif risen[i]:
                     text = f"{_loss_rose(points.losses[i], loss[i])}, which is no sure sign of trouble in this run."
                     yield i, Finding(Kind.LOSS_SPIKE, Severity.INFO, int(loss[i, SINCE]), text, cause="excused")
@@ -111,7 +112,9 @@ class BlowUp(Follower):
             del self._rates[:-_RESTART_POINTS]
         self._was_negative |= min(0, *points.losses.tolist()) < 0
 
-    def _tell(self, loss: float, of_loss: Table | None, norm: _Norm | None, step: MergedStep | None) -> Finding:
+    def _tell(
+        self, loss: float, of_loss: Table | None, norm: _Norm | None, step: MergedStep | None, run: RunView
+    ) -> Finding:
         began, seen, where = [], [], None
         if of_loss is not None:
             began, seen = [of_loss[SINCE]], [_loss_rose(loss, of_loss)]
@@ -132,6 +135,8 @@ class BlowUp(Follower):
                 usual = math.exp(record[trends.LAYER_LEVEL])
                 seen.append(f"the gradient norm of {step.names[norm.layer]} has risen from {usual:.3g} to {now:.3g}")
         kind = Kind.LOSS_SPIKE if norm is None else Kind.EXPLODING_GRADIENTS
+        if of_loss is not None and any(run.config.mutes(one, run.name, where) for one in (kind, Kind.LOSS_SPIKE)):
+            kind = Kind.LOSS_SPIKE  # it is the loss that makes it page, so the loss's settings decide
         severity = Severity.WARNING if of_loss is None else Severity.CRITICAL
         advice = "Check the learning rate and the data from that step on" + (
             ", and the clipping." if of_loss is None else "; if it does not recover, go back to a checkpoint before it."
@@ -152,7 +157,9 @@ class BlowUp(Follower):
 def _is_exploded(logs: Table, norm: Table, loss: Table, factor: float) -> Mask:
     is_learning = loss[:, TREND] < -loss[:, JUMP]
     is_far_enough = ~is_learning | (logs - norm[:, LEVEL] > math.log(factor * _LEARNING_FACTOR))
-    return np.asarray((norm[:, IS_OUT] > 0) & is_far_enough & (logs > norm[:, START] + math.log(_LEAST_NORM)))
+    has_converged = np.abs(loss[:, LEVEL]) < _CONVERGED * loss[:, START]
+    least = norm[:, START] + np.where(has_converged, 0, math.log(_LEAST_NORM))
+    return np.asarray((norm[:, IS_OUT] > 0) & is_far_enough & (logs > least))
 
 
 def _loss_rose(loss: float, verdict: Table) -> str:

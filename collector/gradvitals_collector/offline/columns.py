@@ -10,6 +10,7 @@ ROLES = ("step", "loss", "norm", "rate")
 Row = tuple[int, float | None, float | None, float | None, float | None]  # its line, and a figure for each role
 Chosen = Mapping[str, str | None]  # the names that the user gave, by role
 
+SAMPLE_ROWS = 200  # from which the names are chosen
 _TRAIN = r"(?:train(?:ing|er)?_)?"
 # For each role, from the surest form of a name to the least. The first form that any name has decides.
 _FORMS = {
@@ -34,9 +35,9 @@ _FORMS = {
     "rate": [rf"{_TRAIN}(?:lr|learning_?rate)", r"(?:\w+_)?(?:lr|learning_rate)(?:_\w+)?"],
 }
 _NOT_OF_TRAINING = re.compile(
-    r"(?:^|_)(?:eval\w*|val|valid\w*|test|dev|best|scale|scaler|min|max|per|param|weight)(?:_|$)"
+    r"(?:^|_)(?:eval\w*|val|valid\w*|test|dev|best|scale|scaler|min|max|per|param|weight|clip|warmup|logging|save)(?:_|$)"
 )
-_NOTHING = {"", "null", "none", "na", "n/a", "#n/a", "-"}
+_NOTHING = {"", "null", "none", "na", "n/a", "#n/a", "-", "no log"}
 _NOT_A_NUMBER = {"#num!", "#div/0!", "nan(ind)", "-nan(ind)"}
 _GROUPED = re.compile(r"\d{1,3}(?:[.,'\s]\d{3})+")
 
@@ -61,6 +62,15 @@ def find(role: str, names: Iterable[str], chosen: Chosen) -> str | None:
         if fits:
             return fits[0]
     return None
+
+
+def find_split(names: Iterable[str]) -> str | None:
+    """The name whose value says whether a row is of training."""
+    return next((name for name in names if _plain(name) in ("split", "phase", "mode", "stage", "subset", "set")), None)
+
+
+def is_evaluation(split: object) -> bool:
+    return isinstance(split, str) and split.strip().lower().startswith(("val", "eval", "test", "dev"))
 
 
 def check_found(found: Chosen, chosen: Chosen, names: Iterable[str]) -> None:

@@ -14,6 +14,7 @@ from gradvitals_collector.detectors import DETECTORS
 from gradvitals_collector.detectors.base import Finding
 from gradvitals_collector.detectors.points import Follower, Found, Points, worth_telling
 from gradvitals_collector.offline import records, spool, tables, text
+from gradvitals_collector.offline.blanks import resolve_blanks
 from gradvitals_collector.offline.columns import Chosen, Row
 from gradvitals_collector.offline.source import BadInputError, Source
 from gradvitals_collector.run import Run
@@ -28,13 +29,16 @@ def rows_of(source: Source, chosen: Chosen) -> Iterator[Row]:
     if array := records.ARRAY_START.search(source.head):
         return records.read_records(records.array_items(source, array.end()), chosen)
     with suppress(ValueError, RecursionError):
-        if type(json.loads(start.partition("\n")[0])) is dict:
+        first, _, rest = start.partition("\n")
+        if type(json.loads(first)) is dict and rest.lstrip()[:1] in ("{", ""):
             return records.read_records(records.json_lines(source), chosen)
     if re.match(r'\{\s*\n\s*"', start):
         raise BadInputError(
             "it is JSON, but has no log_history. Write one object for each step, in an array or as lines"
         )
     if header := tables.find_header(source.head, chosen):
+        if long_form := tables.long_form_records(source, header):
+            return records.read_records(long_form, chosen)
         return tables.read_table(source, header, chosen)
     return text.read_text(source, chosen)
 
@@ -42,13 +46,19 @@ def rows_of(source: Source, chosen: Chosen) -> Iterator[Row]:
 def audit_log(source: Source, chosen: Chosen, run: Run) -> int:
     """Returns the last step."""
     followers = [make() for make in DETECTORS if issubclass(make, Follower)]
-    non_finite = _NonFinite(run)
+    non_finite, head = _NonFinite(run), source.head.lower()
     with tempfile.TemporaryFile() as file:
-        points = spool.Spool(file, source.notes)
-        points.fill(rows_of(source, chosen))
+        points = spool.Spool(file, source.notes, counts_in_epochs="epoch" in head and "step" not in head)
+        points.fill(resolve_blanks(rows_of(source, chosen), source.notes))
         for chunk in points.chunks():
             _apply(chunk, run, non_finite, followers)
     run.counts["steps"] = points.count
+    if (
+        int(chunk[spool.HAS, -1]) & spool.HAS_LOSS
+        and not np.isfinite(chunk[spool.LOSS, -1])
+        and not run.is_paging(Kind.NON_FINITE)
+    ):
+        source.notes.append("it ends on a loss that is not finite")
     return int(chunk[spool.STEP, -1])
 
 

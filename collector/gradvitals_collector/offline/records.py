@@ -1,11 +1,14 @@
 """Reads a log that is JSON: one object a line, an array of objects, or Hugging Face's trainer_state.json."""
 
+import itertools
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
 from gradvitals_collector.offline import columns
+from gradvitals_collector.offline.blanks import BLANK, OF_OTHER_ROWS
 from gradvitals_collector.offline.columns import ROLES, Chosen, Row
 from gradvitals_collector.offline.source import MAX_LINE_CHARACTERS, BadInputError, Source
 
@@ -59,29 +62,36 @@ def array_items(source: Source, start: int) -> Records:
 
 
 def read_records(records: Records, chosen: Chosen) -> Iterator[Row]:
-    """A role keeps the first name that it is found under: Trainer's closing `train_loss` is a mean, not a point."""
-    found: dict[str, str | None] = dict.fromkeys(ROLES)
-    names: dict[str, None] = {}
-    is_nested = False
-    for line, record in records:
+    """A name that only one record has is a setting, or a summary such as Trainer's closing `train_loss`."""
+    sample = list(itertools.islice(records, columns.SAMPLE_ROWS))
+    is_nested = any(dict in map(type, record.values()) for _, record in sample)
+    counts = Counter(name for _, record in sample for name in _flattened(record))
+    names = dict.fromkeys(name for name, count in counts.items() if count > 1 or len(sample) < 3)
+    found = {role: columns.find(role, names, chosen) for role in ROLES}
+    keys: list[Any] = list(found.values())
+    split = columns.find_split(names)
+    names |= dict.fromkeys(counts)
+    for line, record in itertools.chain(sample, records):
         if is_nested:
             record = _flattened(record)
-        if not record.keys() <= names.keys() and len(names) < _MOST_NAMES:
-            if dict in map(type, record.values()):
-                is_nested, record = True, _flattened(record)
+        if None in keys and not record.keys() <= names.keys() and len(names) < _MOST_NAMES:
             names |= dict.fromkeys(record)
-            for role in ROLES:
-                found[role] = found[role] or columns.find(role, record, chosen)
-            keys: list[Any] = list(found.values())
-        if not names:
+            found = {role: name or columns.find(role, record, chosen) for role, name in found.items()}
+            keys = list(found.values())
+        if split and columns.is_evaluation(record.get(split)):
             continue
         step, loss, norm, rate = figures = list(map(record.get, keys))
         if not (type(step) is int and 0 <= step < 2**53 and {type(loss), type(norm), type(rate)} <= _READY):
-            step, loss, norm, rate = (
-                columns.number(value, role, line) for value, role in zip(figures, ROLES, strict=True)
-            )
+            step, loss, norm, rate = (columns.number(x, role, line) for x, role in zip(figures, ROLES, strict=True))
+        lacks_loss, lacks_norm = loss is None and keys[1] in record, norm is None and keys[2] in record
+        if (lacks_loss or lacks_norm) and not (loss is norm is None and _is_of_another_kind(record)):
+            loss, norm = BLANK if lacks_loss else loss, BLANK if lacks_norm else norm
         yield line, step, loss, norm, rate
     columns.check_found(found, chosen, names)
+
+
+def _is_of_another_kind(record: dict[str, Any]) -> bool:
+    return any(value is not None and OF_OTHER_ROWS.search(name) for name, value in record.items())
 
 
 _READY = {float, type(None)}

@@ -102,7 +102,15 @@ def replay(trace: RuntimeTrace, audit: RuntimeAudit, run: Run) -> int | None:
     # A trace gives no shapes, so any parameter may be a matrix.
     layout = Layout(names, ["[?, ?]"] * len(names), [None] * len(names), [PLAIN] * len(names))
     places, merger = {identity: i for i, identity in enumerate(identities)}, Merger()
+    previous = 0
     for number, (facts, values) in sorted(by_step.items()):
+        if not facts:
+            run.log.begin_steps(number - previous)
+        previous = number
+        if pinned := next((value for value in values if value.get("saturated_count") and value.get("source")), None):
+            where = clean_name(pinned["source"])
+            text = f"the trace marks values of {where} as saturated."
+            run.log.report(Finding(Kind.SATURATION, Severity.WARNING, number, text, where), number, 0)
         if bad := next((value for value in values if value.get("nonfinite_count")), None):
             where = clean_name(bad.get("source") or bad.get("static_id") or bad["event_id"])
             text = f"{where} holds {bad['nonfinite_count']:,} non-finite values."
@@ -145,6 +153,3 @@ def _findings_of(audit: RuntimeAudit) -> Iterator[Finding]:
     for mismatch in audit.identity_mismatches[:1]:
         text = f"{mismatch.field} is {clean_name(mismatch.observed)}, not {clean_name(mismatch.expected)}."
         yield Finding(Kind.IDENTITY_MISMATCH, Severity.WARNING, 0, text)
-    for value in audit.saturating_activations[:1]:
-        where = clean_name(value.key)
-        yield Finding(Kind.SATURATION, Severity.WARNING, 0, f"the trace marks values of {where} as saturated.", where)

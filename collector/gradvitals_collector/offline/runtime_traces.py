@@ -21,7 +21,7 @@ _LISTS = {
     "edge_timing": "edge_timings",
 }
 _MARK = re.compile(
-    r'"schema"\s*:\s*"candle-graph|"entrypoint"\s*:|"kind"\s*:\s*"(?:meta|tensor|operation|gradient|value|edge_timing)"|"event_id"\s*:'
+    r'"schema"\s*:\s*"candle-graph|"entrypoint"\s*:|"kind"\s*:\s*"(?:meta|tensor|operation|gradient|value|edge_timing)"'
 )
 Record = dict[str, Any]
 

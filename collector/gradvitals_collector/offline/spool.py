@@ -23,9 +23,10 @@ _MOST_BACKWARD_ROWS = 3
 
 
 class Spool:
-    def __init__(self, file: IO[bytes], notes: list[str]) -> None:
+    def __init__(self, file: IO[bytes], notes: list[str], *, counts_in_epochs: bool) -> None:
         self.count = 0
-        self._file, self._notes = file, notes
+        self._file, self._notes, self._counts_in_epochs = file, notes, counts_in_epochs
+        self._left_out = 0
         self._offset = 0.0  # of steps that start again at each epoch
         self._restarts: list[int] = []  # their lines
         self._backward_rows = self._count_at_restart = 0
@@ -44,8 +45,11 @@ class Spool:
                 has_steps, point, self.count = step is not None, None, self._file.truncate(self._file.seek(0))
             if not has_steps:
                 step = self.count + (point is not None)
-            elif step is None:
+            elif step is None and (loss is not None or point is None):
+                self._left_out += 1
                 continue
+            elif step is None:  # a norm on the line after its loss
+                step = point[STEP] - self._offset  # type: ignore[index]
             if not 0 <= step <= MAX_STEP or step % 1:
                 raise BadInputError(f"the step is {shown(step)}, which is not a whole number from 0 to 2**53", line)
             if norm is not None and norm < 0:
@@ -74,8 +78,11 @@ class Spool:
         if self._backward_rows >= _MOST_BACKWARD_ROWS:
             raise BadInputError("the steps run backwards. Sort the rows by step, or name the step with --step", line)
         first, last = self._point(0), self._point(self.count - 1)
-        goes_on = loss is not None and abs(loss - last[LOSS]) < abs(loss - first[LOSS])
-        if step <= first[STEP] and self.count > 1 and (goes_on or self._offset):  # a new epoch, not a new attempt
+        gain = first[LOSS] - last[LOSS]
+        goes_on = loss is not None and gain > 0.2 * abs(first[LOSS]) and abs(loss - last[LOSS]) < gain / 2
+        if (
+            step <= first[STEP] and self.count > 1 and (goes_on or self._offset or self._counts_in_epochs)
+        ):  # a new epoch, not a new attempt
             self._offset = last[STEP] + self._point(1)[STEP] - first[STEP] - step
         else:
             self._restarts.append(line)
@@ -89,6 +96,12 @@ class Spool:
         return _POINT.unpack(self._file.read(_POINT.size))
 
     def _note(self, *, has_steps: bool) -> None:
+        if self._left_out > self.count:
+            raise BadInputError(
+                f"{self._left_out:,} rows have no step, and only {self.count:,} have one. Name it with --step"
+            )
+        if self._left_out:
+            self._notes.append(f"left out for want of a step: {counted(self._left_out, 'row')}")
         if not has_steps:
             self._notes.append(f"it gives no steps, so its {counted(self.count, 'row')} are numbered from 0")
         if self._offset:

@@ -2,18 +2,17 @@
 
 import csv
 import itertools
-import math
 import re
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
 from gradvitals_collector.offline import columns
+from gradvitals_collector.offline.blanks import BLANK, OF_OTHER_ROWS
 from gradvitals_collector.offline.columns import ROLES, Chosen, Row
 from gradvitals_collector.offline.source import BadInputError, Source
 
 _MOST_TITLE_LINES = 50
-_ROWS_TO_TRUST = 10  # a column that is filled in the first so many rows is meant to be in all
 _FIGURE_IN_TEXT = re.compile(r"[\s:=]['\"]?[-+]?(\d+\.\d|nan\b|inf\b)", re.IGNORECASE)
 
 
@@ -43,14 +42,27 @@ def _cells(line: str, delimiter: str) -> list[str]:
     return [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])]
 
 
+def long_form_records(source: Source, header: Header) -> Iterator[tuple[int, dict[str, str]]] | None:
+    """For a table with a row for each figure, and its name in a column, as MLflow writes."""
+    names = [name.lower() for name in header.names]
+    key = next((name for name in ("key", "metric", "tag") if name in names), None)
+    if key is None or "value" not in names or "step" not in names:
+        return None
+    lines = itertools.islice(enumerate(source.lines(), 1), header.lines_before + 1, None)
+    rows = ((line, dict(zip(names, _cells(text[:10_000], header.delimiter), strict=False))) for line, text in lines)
+    return ((line, {"step": row["step"], row[key]: row["value"]}) for line, row in rows if len(row) == len(set(names)))
+
+
 def read_table(source: Source, header: Header, chosen: Chosen) -> Iterator[Row]:
     found = {role: columns.find(role, header.names, chosen) for role in ROLES}
     columns.check_found(found, chosen, header.names)
     width, skipped = len(header.names), header.lines_before + 1
     places = [width if name is None else header.names.index(name) for name in found.values()]
-    lines, blanks = _Lines(itertools.islice(source.lines(), skipped, None)), _Blanks(source)
+    others = [i for i, name in enumerate(header.names) if i not in places and OF_OTHER_ROWS.search(name)]
+    at_split = width if (split := columns.find_split(header.names)) is None else header.names.index(split)
+    lines = _Lines(itertools.islice(source.lines(), skipped, None))
     reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=True)
-    at_step, at_loss, at_norm, at_rate = places
+    (at_step, at_loss, at_norm, at_rate), is_first = places, True
     try:
         for cells in reader:
             line = skipped + reader.line_num
@@ -84,7 +96,18 @@ def read_table(source: Source, header: Header, chosen: Chosen) -> Iterator[Row]:
             if lines.is_torn and width - 1 in places and not cells[width - 1]:
                 source.note_torn(line)
                 return
-            yield blanks.fill(row, cells)
+            if cells[at_split] and columns.is_evaluation(cells[at_split]):
+                continue
+            if is_first and (row[2] is not None or row[3] is not None):
+                is_first, others = False, others + [i for i in range(width) if not cells[i] and i not in places]
+            if row[2] is None or row[3] is None:
+                is_blank = row[2] is row[3] is None
+                if not is_blank or (any(cells) and not any(cells[i].strip() for i in others)):
+                    figures = [
+                        BLANK if x is None and at < width else x for x, at in zip(row[2:4], places[1:3], strict=True)
+                    ]
+                    row = line, row[1], figures[0], figures[1], row[4]
+            yield row
     except csv.Error as error:
         raise BadInputError(f"it is not valid CSV: {error}", skipped + reader.line_num) from None
 
@@ -107,32 +130,3 @@ class _Lines:
         for line in self._lines:
             self.is_torn = line[-1] != "\n"
             yield line
-
-
-class _Blanks:
-    """pandas writes NaN as an empty cell. So do loggers for a figure that is not due, and for a row of evaluation."""
-
-    def __init__(self, source: Source) -> None:
-        self._source, self._rows, self._is_noted = source, 0, False
-        self._always = [True, True]  # the loss and the norm
-        self._of_training: set[int] = set()  # the cells that such rows fill
-
-    def fill(self, row: Row, cells: list[str]) -> Row:
-        line, step, loss, norm, rate = row
-        if self._rows < _ROWS_TO_TRUST:
-            if loss is not None or norm is not None:
-                self._rows += 1
-                self._always = [was and now is not None for was, now in zip(self._always, (loss, norm), strict=True)]
-                self._of_training.update(i for i, cell in enumerate(cells) if cell.strip())
-            return row
-        lacks_loss, lacks_norm = loss is None and self._always[0], norm is None and self._always[1]
-        if not (lacks_loss or lacks_norm) or not (filled := {i for i, cell in enumerate(cells) if cell.strip()}):
-            return row
-        if not filled <= self._of_training:
-            return row
-        if not self._is_noted:
-            self._is_noted = True
-            self._source.notes.append(
-                f"an empty loss or norm in a row of training is read as NaN, first on line {line}"
-            )
-        return line, step, math.nan if lacks_loss else loss, math.nan if lacks_norm else norm, rate

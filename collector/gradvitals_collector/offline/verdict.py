@@ -13,6 +13,7 @@ from gradvitals_collector.offline.runtime_traces import is_runtime_trace, read_r
 from gradvitals_collector.offline.source import Source
 from gradvitals_collector.report import report
 from gradvitals_collector.run import Run
+from gradvitals_kernels.trends import WARM_UP_POINTS
 from gradvitals_protocol.incidents import Severity
 from gradvitals_protocol.text import counted, printable
 
@@ -43,7 +44,8 @@ def in_words(verdict: Verdict) -> Iterator[str]:
     alerts = [incident for incident in verdict["incidents"] if incident["severity"] != Severity.INFO]
     findings = {name: found for name, found in verdict["audit"].items() if isinstance(found, list) and found}
     severity = Severity.CRITICAL if has_critical(verdict) else Severity.WARNING
-    outcome = counted(len(alerts), "incident") if alerts else "no incidents" if findings else "healthy"
+    is_healthy = not (findings or verdict["incidents"]) and verdict["points"] > WARM_UP_POINTS
+    outcome = counted(len(alerts), "incident") if alerts else "healthy" if is_healthy else "no incidents"
     span = "" if verdict["step"] is None else f" ({counted(verdict['points'], 'point')}, to step {verdict['step']})"
     yield f"{verdict['run']}: {click.style(outcome, fg=_COLOURS[severity] if alerts else 'green', bold=True)}{span}"
     gravest = sorted(alerts, key=lambda incident: incident["severity"] != Severity.CRITICAL)[:_MOST_SHOWN]
