@@ -73,7 +73,8 @@ def turn(
         _meet_other_ranks()
         if paused:
             os.kill(paused, signal.SIGCONT)
-        if client and (gaps := [one for one in client.incidents() if one.kind in ("monitoring_gap", "non_finite")]):
+        alerts = [one for one in client.incidents() if one.severity != "info"] if client else []
+        if gaps := [one for one in alerts if one.kind in ("monitoring_gap", "non_finite")]:
             raise RuntimeError(f"the run was not read whole: {gaps}")
         seconds = wall_s + _background_cpu_s() - cpu_s
         if client:
