@@ -23,7 +23,7 @@ _TAIL = 0.94  # a lone spike makes two jumps, so this lets at most 3 points in 1
 # A series is a table. Each window takes two rows, its values in order of arrival and sorted, and the last row holds
 # these cells. A window's count is in the cell with its own number.
 _NEAR, _FAR, _STRAYS, _JUMPS = range(4)
-_PREVIOUS, _SMOOTHED, _WANDER, _HIGHS, _FARS, _EPISODE, _SETTLING, _SINCE, FIRST_LEVEL = range(4, 13)
+_PREVIOUS, _SMOOTHED, _WANDER, _HIGHS, _FARS, _EPISODE, _SETTLING, _SINCE, _OLD_LEVEL, FIRST_LEVEL = range(4, 14)
 _DELAYED = -2  # the row of the strays that are still held back
 SERIES_SHAPE = (10, _LONG)
 
@@ -89,7 +89,9 @@ def judge(series: Table, steps: Table, values: Table, spreads: float, rise: floa
         noise = max(_HIGH_OF_FAR * spreads * spread, _quantile(series, _JUMPS, _TAIL))
         noise *= 1 + WARM_UP_POINTS / max(seen, 1)  # a few points say little of it
         allowed = max(noise, rise, share * abs(level))
-        is_high = seen >= WARM_UP_POINTS and value - level > allowed
+        is_adapting = cells[_EPISODE] > _POINTS_TO_ADAPT  # then it goes on for as long as the series still climbs
+        is_high = seen >= WARM_UP_POINTS and value - level > (noise if is_adapting else allowed)
+        cells[_OLD_LEVEL] = cells[_OLD_LEVEL] if cells[_EPISODE] else level
         if is_high and not (cells[_HIGHS] % 2 or cells[_FARS] or cells[_EPISODE]):
             cells[_SINCE] = steps[i]
         cells[_HIGHS] = _remember(cells[_HIGHS], is_high)
@@ -102,7 +104,12 @@ def judge(series: Table, steps: Table, values: Table, spreads: float, rise: floa
 
         row = verdicts[i]
         row[SEEN] = seen
-        row[IS_OUT], row[HIGHS], row[SINCE], row[LEVEL] = in_episode and is_high, highs, cells[_SINCE], level
+        row[IS_OUT], row[HIGHS], row[SINCE], row[LEVEL] = (
+            in_episode and is_high,
+            highs,
+            cells[_SINCE],
+            cells[_OLD_LEVEL],
+        )
         row[TREND], row[WANDER], row[JUMP], row[START] = cells[_SMOOTHED], cells[_WANDER], jump, cells[FIRST_LEVEL]
 
         if seen and not in_episode and cells[_HIGHS] % 4 != 3:  # lone high points count: a heavy tail raises the bar
@@ -115,9 +122,9 @@ def judge(series: Table, steps: Table, values: Table, spreads: float, rise: floa
             _push(series, _STRAYS, stray)
             if not highs or cells[_STRAYS] > SETTLED_POINTS:
                 cells[_WANDER] += (max(stray, 0) - cells[_WANDER]) / min(cells[_STRAYS], 500)
-        if not is_high or cells[_EPISODE] > _POINTS_TO_ADAPT:
+        if not is_high or is_adapting:
             _push(series, _NEAR, value)
-            for _ in range(_LONG // _SHORT if is_high else 1):
+            for _ in range(_LONG // _SHORT if is_adapting else 1):
                 _push(series, _FAR, value)
         cells[_PREVIOUS] = value
     return verdicts

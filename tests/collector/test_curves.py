@@ -67,6 +67,11 @@ def test_an_episode_is_one_incident_from_its_first_step(judge, seed, on_loss, on
     assert judge(loss * on_loss, norm * on_norm) == expected
 
 
+def test_a_long_ramp_is_one_incident(judge):
+    loss = training(points=1200)[0] + np.clip(np.arange(1200) - 400, 0, 600) / 60
+    assert [incident[:2] for incident in judge(loss)] == [SPIKE[:2]]
+
+
 def test_the_norm_alone_is_enough(judge):
     assert judge(norm=training()[1] * during(300, 320, 10)) == [EXPLOSION]
 
@@ -75,7 +80,7 @@ def test_the_norm_alone_is_enough(judge):
 def test_a_ramp_does_not_carry_its_baseline_along(judge, series, kind):
     curves = dict(zip(("loss", "norm"), training(), strict=True))
     curves[series] = curves[series] * np.exp(np.maximum(STEPS - 300, 0) / (100 if series == "loss" else 20))
-    found_kind, _, step = judge(**curves)[0]
+    [(found_kind, _, step)] = judge(**curves)
     assert (found_kind, 300 < step < 350) == (kind, True)
 
 

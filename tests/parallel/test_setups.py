@@ -1,6 +1,7 @@
 """Four ranks under torchrun, with gloo on loopback. One launch trains every case, since starting is the slow part."""
 
 import json
+import re
 import socket
 
 import pytest
@@ -57,6 +58,12 @@ def test_a_healthy_run_has_exact_figures_and_no_incident(truths, collector, setu
 def test_weights_are_bit_identical_and_no_collective_is_added(truths, setup):
     assert truths[setup]["unchanged"]
     assert truths[setup]["trace"][1] > 0
+
+
+def test_the_manuals_table_lists_the_set_ups_that_are_tested():
+    rows = [line.split("|") for line in (ROOT / "docs/parallel.md").read_text().splitlines() if "| yes |" in line]
+    named = {name: row[3].strip() == "yes" for row in rows for name in re.findall(r"`(\w+)`", row[5])}
+    assert named == {name: name in BLAMED for name in HEALTHY}
 
 
 def test_shards_cut_by_hand_add_up_beside_ddp(truths, collector):
