@@ -21,6 +21,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from gradvitals_protocol.incidents import Incident
 from harness import MODELS, Shapes, transformer
 
 LARGE: dict[str, Shapes] = {
@@ -73,15 +74,21 @@ def turn(
         _meet_other_ranks()
         if paused:
             os.kill(paused, signal.SIGCONT)
-        alerts = [one for one in client.incidents() if one.severity != "info"] if client else []
-        if gaps := [one for one in alerts if one.kind in ("monitoring_gap", "non_finite")]:
-            raise RuntimeError(f"the run was not read whole: {gaps}")
+        if client and (incidents := [one for one in client.incidents() if not _is_expected(one)]):
+            raise RuntimeError(f"the run was not healthy and whole: {incidents}")
         seconds = wall_s + _background_cpu_s() - cpu_s
         if client:
             client.close()
         return seconds / steps
 
     return contender
+
+
+def _is_expected(incident: Incident) -> bool:
+    """These loops reuse their gradients and learn nothing, and some call no module."""
+    return incident.kind in ("stale_gradients", "no_progress") or (
+        incident.kind == "monitoring_gap" and "no module's call has been seen" in incident.message
+    )
 
 
 def _meet_other_ranks() -> None:

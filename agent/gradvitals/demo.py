@@ -146,7 +146,10 @@ def main(fault: str, endpoint: str | None = None) -> int:
         click.echo(f"  {incident.message}")
     if not alerts:
         click.secho("No incidents: the run was healthy.", fg="green")
-    return int([incident.kind for incident in alerts[:1]] != ([] if fault == "none" else [fault]))
+    kinds = [incident.kind for incident in alerts]
+    if kinds == [Kind.EXPLODING_GRADIENTS, Kind.SATURATION]:  # the blow-up pins the tanh at its limits
+        kinds.pop()
+    return int(kinds != ([] if fault == "none" else [fault]))
 
 
 if __name__ == "__main__":

@@ -11,8 +11,9 @@ from typing import Any
 
 import click
 
-from gradvitals_collector.config import DEFAULTS, Config, ConfigError, load
+from gradvitals_collector.config import DEFAULTS, Config, load
 from gradvitals_protocol.addresses import DEFAULT_ENDPOINT, DEFAULT_HTTP, parse_endpoint, parse_host_port
+from gradvitals_protocol.audit import TRACE_IDENTITY
 from gradvitals_protocol.incidents import Kind
 
 _DEMO_FAULTS = [
@@ -26,7 +27,7 @@ def _parsed_by(parse: Callable[[str], Any]) -> Callable[[click.Context, click.Pa
     def callback(context: click.Context, parameter: click.Parameter, text: str | None) -> Any:
         try:
             return None if text is None else parse(text)
-        except (ValueError, ConfigError) as error:
+        except ValueError as error:
             raise click.BadParameter(str(error)) from None
 
     return callback
@@ -42,7 +43,7 @@ _config_option = click.option(
 
 def _parse_expectations(context: click.Context, parameter: click.Parameter, pairs: tuple[str, ...]) -> dict[str, str]:
     for pair in pairs:
-        if pair.partition("=")[:2] not in (("analysis_id", "="), ("build_id", "=")):
+        if "=" not in pair or pair.partition("=")[0] not in TRACE_IDENTITY:
             raise click.BadParameter(f"expected analysis_id=VALUE or build_id=VALUE, got {pair!r}")
     return dict(pair.partition("=")[::2] for pair in pairs)
 

@@ -12,10 +12,6 @@ from typing import Any
 from gradvitals_protocol.incidents import Kind, Severity
 
 
-class ConfigError(Exception):
-    pass
-
-
 def _at_most(default: float, most: float) -> Any:
     return field(default=default, metadata={"most": most})
 
@@ -145,11 +141,11 @@ def load(path: Path) -> Config:
     try:
         return _config_from(tomllib.loads(path.read_text(encoding="utf-8-sig")))
     except OSError as error:
-        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+        raise ValueError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError:
-        raise ConfigError(f"{path} is not UTF-8 text") from None
+        raise ValueError(f"{path} is not UTF-8 text") from None
     except (ValueError, RecursionError) as error:
-        raise ConfigError(f"{path}: {error}") from None
+        raise ValueError(f"{path}: {error}") from None
 
 
 def _config_from(document: dict[str, Any]) -> Config:

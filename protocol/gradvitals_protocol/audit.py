@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, Self
 
+TRACE_IDENTITY = ("analysis_id", "build_id")
+
 
 class GradientState(StrEnum):
     PRESENT = "present"

@@ -15,10 +15,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 import gradvitals
 from jobs import named
 from training import loss_of, make_model, train, weight_bytes
-
-
-def told(report, *fields):
-    return [tuple(incident[field] for field in fields) for incident in report["incidents"]]
+from wire import told
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.float16, torch.bfloat16])

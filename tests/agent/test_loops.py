@@ -11,10 +11,7 @@ import gradvitals
 from gradvitals.pytorch.parameters import Parameters
 from processes import eventually
 from training import loss_of, make_model, scale_data, train, true_norm
-
-
-def told(report, *fields):
-    return [tuple(incident[field] for field in fields) for incident in report["incidents"]]
+from wire import told
 
 
 def assign_gradients(model, loss):

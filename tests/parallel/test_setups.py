@@ -22,7 +22,9 @@ def truths(collector, tmp_path_factory):
 
 
 def told(report):
-    return [incident for incident in report["incidents"] if "they run under torch.compile" not in incident["message"]]
+    """A compiled model's activations are unobserved, and only its run may say so."""
+    excused = "DdpCompiled" in report["run"]
+    return [one for one in report["incidents"] if not (excused and "they run under torch.compile" in one["message"])]
 
 
 @pytest.fixture

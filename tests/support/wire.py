@@ -78,4 +78,8 @@ class Peer:
         return report(self.run, self.now_s)
 
     def incidents(self, *fields):
-        return [tuple(incident[field] for field in fields) for incident in self.report()["incidents"]]
+        return told(self.report(), *fields)
+
+
+def told(report, *fields):
+    return [tuple(incident[field] for field in fields) for incident in report["incidents"]]

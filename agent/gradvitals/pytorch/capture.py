@@ -61,11 +61,11 @@ class Capture:
     def has_gradient(self) -> bool:
         return bool(self._step.backwards or self._step.late)
 
-    # The loop's events, in the order that a step meets them. Each comes through `patches.enter`.
+    # The loop's events, in the order that a step meets them.
 
     def after_joined_pass(self, hook: Any) -> None:
         """A rank that has run out of data shadows its peers' reductions, and must go on counting their steps."""
-        if hook.ddp.require_forward_param_sync and any(ours() is hook.ddp for ours in self.parameters.ddps):
+        if hook.ddp.require_forward_param_sync and self.parameters.is_inside(hook.ddp):
             self._joined_reductions += 1
             if self._joined_reductions >= self.own.per_step:
                 self._joined_reductions, self._step = 0, Step(Facts(self._step.facts.step + 1))
@@ -223,8 +223,7 @@ class Capture:
         self._reporter.has_seen_gradient = True
         # A loop may clear a bad gradient, and skip the step, before any other event.
         step.probe_was_bad = self._probe.sees_non_finite(glance)
-        is_bad = step.probe_was_bad or not math.isfinite(step.loss.value(None) or 0)
-        if (is_bad or self._edits.wants_reading(step.backwards)) and not self.parameters.has_copies:
+        if (step.looks_bad or self._edits.wants_reading(step.backwards)) and not self.parameters.has_copies:
             step.early = self._shoot()
 
     def _call_closure(self, calls: int, closure: Callable[[], Any]) -> Any:
@@ -312,7 +311,7 @@ class Capture:
         elif step.late is not None:
             is_skip = alone or not step.late.reading.is_finite()
         else:
-            is_skip = alone and (step.probe_was_bad or not math.isfinite(step.loss.value(None) or 0))
+            is_skip = alone and step.looks_bad
         if is_skip and (shot := step.late or step.early):
             step.late = shot
             self._commit(skipped=True)

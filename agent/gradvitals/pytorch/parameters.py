@@ -13,15 +13,14 @@ import torch
 from gradvitals.layouts import make_layout, split_by_hand, with_forms
 from gradvitals.pytorch import internals
 from gradvitals.pytorch.inventory import Inventory, Item
-from gradvitals.pytorch.placements import MeshReader, Spread
+from gradvitals.pytorch.placements import UNDECLARED, MeshReader
 from gradvitals.settings import Settings
 from gradvitals_kernels.spans import CODE, LENGTH, Spans, locate
 from gradvitals_protocol.limits import MAX_PARAMETERS
-from gradvitals_protocol.messages import PLAIN, Layout
+from gradvitals_protocol.messages import Layout
 from gradvitals_protocol.text import clean_name, counted
 
 Follow = Callable[[list[tuple[str, torch.nn.Module]]], None]
-_UNDECLARED = Spread(PLAIN, 1)
 
 
 class Parameters:
@@ -62,6 +61,9 @@ class Parameters:
         if wrapper not in self._wrappers and (model := self.model()) is not None:
             self._wrappers.add(wrapper)
             self._rescan(model)
+
+    def is_inside(self, ddp: Any) -> bool:
+        return any(ours() is ddp for ours in self.ddps)
 
     def holds_any(self, tensors: Sequence[Any]) -> bool:
         return not self.ids.isdisjoint(map(id, tensors))
@@ -156,9 +158,9 @@ class Parameters:
     def _describe(self) -> None:
         """Keeps the same layout for as long as it is true, so that it is not sent again."""
         settings, items = self._settings, self.items
-        spreads = [item.spread or _UNDECLARED for item in items]
+        spreads = [item.spread or UNDECLARED for item in items]
         for i, placements in self._placements.items():
-            spreads[i] = self.meshes.spread(self.tensors[i].device_mesh, placements) or _UNDECLARED
+            spreads[i] = self.meshes.spread(self.tensors[i].device_mesh, placements) or UNDECLARED
         by_hand = [settings.is_sharded(item.name) for item in items]
         layout = make_layout([item.prefix + item.name for item in items], settings)
         common = [name for name, own in zip(layout.names, by_hand, strict=True) if not own]

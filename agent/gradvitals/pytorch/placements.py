@@ -6,12 +6,15 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 
 from gradvitals.pytorch import internals
-from gradvitals_protocol.messages import Placement
+from gradvitals_protocol.messages import PLAIN, Placement
 
 
 class Spread(NamedTuple):
     placement: Placement
     ranks: int  # that hold a part of the parameter, as far as the framework says
+
+
+UNDECLARED = Spread(PLAIN, 1)
 
 
 def lowest_rank(process_group: Any) -> int:
@@ -20,7 +23,7 @@ def lowest_rank(process_group: Any) -> int:
 
 def of_ddp(ddp: Any) -> Spread:
     if not internals.keeps_replicas_equal(ddp):
-        return Spread(Placement(), 1)
+        return UNDECLARED
     return Spread(Placement(group=lowest_rank(ddp.process_group)), ddp.process_group.size())
 
 

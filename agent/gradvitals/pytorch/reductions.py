@@ -18,7 +18,7 @@ class Reductions:
 
     def before_ddp_forward(self, ddp: Any) -> None:
         self._parameters.meet(ddp)
-        if any(ours() is ddp for ours in self._parameters.ddps):
+        if self._parameters.is_inside(ddp):
             self._own.is_begun |= internals.begins_a_reduction(ddp)
 
     def in_fsdp1_backward(self, wrapper: Any, handle: Any) -> None:

@@ -44,6 +44,10 @@ class Step:
     orphans_are_stale: bool = False  # nothing has cleared their gradients
     is_spent: bool = False  # these gradients were already reported, as a skipped step
 
+    @property
+    def looks_bad(self) -> bool:
+        return self.probe_was_bad or not math.isfinite(self.loss.value(None) or 0)
+
 
 class Reporter:
     def __init__(self, stream: Stream, parameters: Parameters, edits: Edits, own: OwnNorms, sampler: Sampler) -> None:

@@ -79,7 +79,7 @@ class Trace:
         """Watches a backward that someone else runs."""
         self._blamed, self._reached_in_backward = {}, set()
         if grade(self._loss, may_wait=True):  # saved values are freed as backward goes
-            self._in_loss = _in_forward(self._edges) or _made_the_loss(self._root)
+            self._in_loss = _in_forward(self._edges) or _made_the_loss(self._root, self._edges)
         else:
             nodes = (node for node, edges in self._edges.items() if edges)
             self._handles = [node.register_hook(functools.partial(self._check, node)) for node in nodes]
@@ -151,11 +151,9 @@ def _in_forward(nodes: Iterable[Any]) -> Culprit | None:
     return _culprit(maker, "forward", "The first bad value that the graph holds came out of the forward of {}")
 
 
-def _made_the_loss(root: Any) -> Culprit:
+def _made_the_loss(root: Any, edges: dict[Any, list[Any]]) -> Culprit:
     """Every saved value is finite, so it was the last operation that saved any, or one after it."""
-    latest_first = sorted((node for node, edges in _walk(root).items() if edges), key=internals.sequence_number_of)[
-        ::-1
-    ]
+    latest_first = sorted(filter(edges.get, edges), key=internals.sequence_number_of)[::-1]
     saves = (node for node in latest_first if any(value.requires_grad for _, value in internals.saved_by(node)))
     return _culprit(next(saves, root), "forward", "The loss went bad in the forward of {}, or after it")
 

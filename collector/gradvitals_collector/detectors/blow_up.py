@@ -45,11 +45,10 @@ class BlowUp(Follower):
         self._layers = np.zeros((0, trends.LAYER_COLUMNS))
         self._rates: list[float] = []  # the latest
         self._highest_old_rate = 0.0
-        self._was_negative = self._has_rival = False
+        self._was_negative = False
 
     def follow(self, points: Points, run: RunView, step: MergedStep | None = None) -> Found:
         spike, explosion = run.config.loss_spike, run.config.exploding_gradients
-        self._has_rival = step is not None and step.facts.has_rival
         with np.errstate(all="ignore"):
             logs = np.log(points.norms)
         loss = trends.judge(self._losses, points.steps, points.losses, spike.spreads, 0, spike.rise, spike.points)
@@ -59,7 +58,7 @@ class BlowUp(Follower):
         if len(loss) > 1 or loss[0, IS_OUT] or norm[0, IS_OUT] or layer >= 0:
             with np.errstate(all="ignore"):
                 risen, exploded = loss[:, IS_OUT] > 0, _is_exploded(logs, norm, loss, explosion.factor) | (layer >= 0)
-                grave = risen & self._is_grave(points, loss)
+                grave = self._is_grave(points, loss, has_rival=step is not None and step.facts.has_rival)
             for i in worth_telling(risen & ~grave, grave, exploded):
                 in_norm = _Norm(points.norms[i], norm[i], layer) if exploded[i] or norm[i, HIGHS] >= 2 else None
                 if grave[i] or exploded[i]:
@@ -79,7 +78,7 @@ class BlowUp(Follower):
         rules = config.spreads, math.log(config.layer_factor), least, config.points
         return trends.judge_layers(self._layers, step.summaries.table, step.facts.step, *rules)
 
-    def _is_grave(self, points: Points, loss: Table) -> Mask:
+    def _is_grave(self, points: Points, loss: Table, *, has_rival: bool) -> Mask:
         level, start, rise = loss[:, LEVEL], loss[:, START], points.losses - loss[:, LEVEL]
         is_negative = self._was_negative | np.logical_or.accumulate(points.losses < 0)
         noticeable = np.where(start > 4 * level, np.minimum(start / 2, _NEAR_ZERO), _NEAR_ZERO)
@@ -92,7 +91,7 @@ class BlowUp(Follower):
         may_wander = (loss[:, SEEN] < trends.SETTLED_POINTS) & (
             np.maximum(rise, start - level) < _PLAIN * loss[:, JUMP]
         )
-        grave: Mask = (loss[:, IS_OUT] > 0) & is_material & ~(is_negative | wanders | may_wander | self._has_rival)
+        grave: Mask = (loss[:, IS_OUT] > 0) & is_material & ~(is_negative | wanders | may_wander | has_rival)
         if (suspects := np.flatnonzero(grave & (points.losses < start))).size and (points.rates > 0).any():
             rates = np.fmax(np.concatenate([self._rates, points.rates]), 0)
             highest = np.maximum(np.maximum.accumulate(rates), self._highest_old_rate)

@@ -25,7 +25,11 @@ class Setback(Follower):
         self._first: float | None = None
         self._best = math.inf
         self._bad_blocks = self._since = 0
-        self._is_told = self._has_recovered = False
+        self._has_recovered = False
+
+    @property
+    def _is_told(self) -> bool:
+        return self._bad_blocks >= _HOLD_BLOCKS
 
     def follow(self, points: Points, run: RunView, step: MergedStep | None = None) -> Found:
         for i, loss in enumerate(() if step is not None and step.facts.has_rival else points.losses.tolist()):
@@ -54,7 +58,6 @@ class Setback(Follower):
             is_bad = jump < (_STEADY if level > _GROWN * first else _VERY_STEADY) * level
         self._has_recovered |= self._is_told and not is_bad
         self._bad_blocks = (self._bad_blocks + 1) * is_bad
-        self._is_told = self._bad_blocks >= _HOLD_BLOCKS
         if not self._is_told:
             return None
         return (

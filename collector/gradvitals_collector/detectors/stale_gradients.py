@@ -16,9 +16,8 @@ class StaleGradients:
 
     def __init__(self) -> None:
         self._steps = 0
-        self._stale: deque[tuple[int, int]] = deque(
-            maxlen=_WINDOW_STEPS
-        )  # the count of steps seen, and the step's number
+        # Each entry is the count of steps seen, and the step's number.
+        self._stale: deque[tuple[int, int]] = deque(maxlen=_WINDOW_STEPS)
         self._discarding: deque[tuple[int, int]] = deque(maxlen=_WINDOW_STEPS)
 
     def check(self, step: MergedStep, run: RunView) -> Iterator[Finding]:

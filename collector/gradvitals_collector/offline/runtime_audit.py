@@ -15,6 +15,7 @@ from gradvitals_collector.run import Run
 from gradvitals_kernels import Summaries
 from gradvitals_kernels.formats import COLUMNS, COUNT, NANS, NORM, ZEROS
 from gradvitals_protocol.audit import (
+    TRACE_IDENTITY,
     GradientConflict,
     GradientState,
     ParamIdentity,
@@ -26,7 +27,6 @@ from gradvitals_protocol.incidents import Kind, Severity
 from gradvitals_protocol.messages import EXCLUDED, MISSING, PLAIN, Facts, Layout
 from gradvitals_protocol.text import clean_name
 
-IDENTITY_FIELDS = ("analysis_id", "build_id")
 _ATTRIBUTES = {
     "dtype": "dtype",
     "device": "device",
@@ -48,7 +48,7 @@ def audit_of(trace: RuntimeTrace, expected: Mapping[str, str]) -> RuntimeAudit:
         for identity, facts in sorted(groups.items())
         if _disagree(facts)
     ]
-    observed = {name: (trace.run or {}).get(name) for name in IDENTITY_FIELDS}
+    observed = {name: (trace.run or {}).get(name) for name in TRACE_IDENTITY}
     bad_steps = (fact.get("step") for fact in trace.gradients if fact["state"] == GradientState.NON_FINITE)
     saturating = {
         value["source"] for value in trace.values if value.get("saturated_count") and value.get("source") is not None
@@ -57,9 +57,7 @@ def audit_of(trace: RuntimeTrace, expected: Mapping[str, str]) -> RuntimeAudit:
         {identity: max(facts, key=_step_of)["state"] for identity, facts in groups.items()},
         gradient_conflicts=conflicts,
         tensor_conflicts=list(_tensor_conflicts(trace.tensors)),
-        identity_mismatches=list(identity_mismatches([{name: expected.get(name) for name in observed}, observed]))
-        if expected
-        else [],
+        identity_mismatches=list(identity_mismatches([{name: expected.get(name) for name in observed}, observed])),
         first_non_finite_step=min((step for step in bad_steps if step is not None), default=None),
         saturating_activations=[ParamIdentity("value", source) for source in sorted(saturating)],
     )

@@ -80,9 +80,8 @@ class Spool:
         first, last = self._point(0), self._point(self.count - 1)
         gain = first[LOSS] - last[LOSS]
         goes_on = loss is not None and gain > 0.2 * abs(first[LOSS]) and abs(loss - last[LOSS]) < gain / 2
-        if (
-            step <= first[STEP] and self.count > 1 and (goes_on or self._offset or self._counts_in_epochs)
-        ):  # a new epoch, not a new attempt
+        is_new_epoch = step <= first[STEP] and self.count > 1 and (goes_on or self._offset or self._counts_in_epochs)
+        if is_new_epoch:
             self._offset = last[STEP] + self._point(1)[STEP] - first[STEP] - step
         else:
             self._restarts.append(line)

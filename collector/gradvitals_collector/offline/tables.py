@@ -23,7 +23,7 @@ class Header(NamedTuple):
 
 
 def find_header(head: str, chosen: Chosen) -> Header | None:
-    """The first line that has a name for the loss or the norm, and under it a row of as many cells, some numbers."""
+    """The first line that names a step, a loss or a norm, and has a number, or nothing, on the row under it."""
     lines = head.split("\n")
     for number, line in enumerate(lines[:_MOST_TITLE_LINES]):
         if len(line) > csv.field_size_limit() or _FIGURE_IN_TEXT.search(line) or line.lstrip().startswith(("{", "[")):
