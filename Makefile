@@ -24,6 +24,7 @@ bench: .venv/dev.stamp
 	$(BIN)/python benchmarks/bench_ranks.py
 	$(BIN)/python benchmarks/bench_forward.py
 	$(BIN)/python benchmarks/bench_audit.py
+	$(BIN)/python benchmarks/bench_collector.py
 
 example: .venv/dev.stamp
 	$(BIN)/python examples/finetune_distilgpt2.py --nan-at 12

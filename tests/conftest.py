@@ -17,7 +17,8 @@ def no_swallowed_errors():
 
 
 @pytest.fixture(autouse=True)
-def plain_environment(monkeypatch):
+def plain_environment(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "xdg"))
     for name in list(os.environ):
         if name.startswith(LAUNCHER_PREFIXES):
             monkeypatch.delenv(name)

@@ -10,7 +10,7 @@ from gradvitals.activations import GivenActivations
 from gradvitals.client import Client
 from gradvitals.layouts import LayoutBook
 from gradvitals.log import guarded
-from gradvitals.settings import DEFAULT_OUTBOX_BYTES, Globs, Payload, Settings
+from gradvitals.settings import DEFAULT_OUTBOX_BYTES, Endpoints, Globs, Payload, Settings
 from gradvitals.stream import Stream
 from gradvitals_kernels.spans import locate
 from gradvitals_protocol.limits import MAX_PARAMETERS, MAX_STEP
@@ -26,14 +26,17 @@ class Agent(Client):
         rank: int | None = None,
         world_size: int | None = None,
         *,
-        endpoint: str | None = None,
+        endpoint: Endpoints = None,
+        token: str | None = None,
         payload: Payload = "auto",
         include: Globs = None,
         exclude: Globs = None,
         sharded: Globs = None,
         outbox_bytes: int = DEFAULT_OUTBOX_BYTES,
     ) -> None:
-        settings = Settings.resolve(run, rank, world_size, endpoint, payload, outbox_bytes, include, exclude, sharded)
+        settings = Settings.resolve(
+            run, rank, world_size, endpoint, token, payload, outbox_bytes, include, exclude, sharded
+        )
         self._stream, self._book, self._lock = Stream(settings), LayoutBook(settings), threading.RLock()
         self._activations = GivenActivations(self._stream)
         super().__init__([self._stream])

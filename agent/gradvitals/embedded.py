@@ -7,21 +7,18 @@ on the folder for as long as it needs the collector. The collector holds the loc
 import fcntl
 import hashlib
 import os
-import stat
 import subprocess
 import sys
-import tempfile
 import threading
 import time
 import weakref
 from contextlib import suppress
-from pathlib import Path
 
 from gradvitals.log import Once
-from gradvitals_protocol.addresses import EMBEDDED_SOCKET
 from gradvitals_protocol.codec import VERSION
+from gradvitals_protocol.folders import EMBEDDED_SOCKET, private_root
+from gradvitals_protocol.keys import TOKEN_VARIABLE, Keys
 
-_LONGEST_TEMP_PATH = 50  # a socket's whole path must fit in about 100 bytes
 _JOIN_WAIT_S = 2.0
 _LONGEST_START_S = 20.0
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
@@ -29,15 +26,15 @@ _joined: "weakref.WeakSet[EmbeddedCollector]" = weakref.WeakSet()
 
 
 class EmbeddedCollector:
-    def __init__(self, run: str) -> None:
-        self._folder = _private_root() / hashlib.sha256(f"{VERSION}/{run}".encode()).hexdigest()[:16]
+    def __init__(self, run: str, keys: Keys | None) -> None:
+        self._environment = _ONE_THREAD | {TOKEN_VARIABLE: keys.token if keys else ""}
+        self._folder = private_root() / hashlib.sha256(f"{VERSION}/{run}".encode()).hexdigest()[:16]
         self.endpoint = f"ipc://{self._folder / EMBEDDED_SOCKET}"
         self._share: int | None = None
         self._process: subprocess.Popen[bytes] | None = None
         self._ready_by_s = time.monotonic() + _LONGEST_START_S
         self._once = Once()
         _joined.add(self)
-        self.ensure_running()
 
     def is_starting(self) -> bool:
         return time.monotonic() < self._ready_by_s and (self._process is None or self._process.poll() is None)
@@ -83,7 +80,7 @@ class EmbeddedCollector:
                 if os.path.samestat(os.fstat(self._share), self._folder.stat()):
                     return True
             except (BlockingIOError, FileNotFoundError):
-                _private_root()
+                private_root()
                 time.sleep(0.01)
             self.drop_share()
         return False
@@ -96,7 +93,7 @@ class EmbeddedCollector:
                 stdout=log,
                 stderr=log,
                 pass_fds=[owner],
-                env=os.environ | _ONE_THREAD,
+                env=os.environ | self._environment,
                 start_new_session=True,  # Ctrl-C must leave it alive for the last steps
             )
         self._ready_by_s = time.monotonic() + _LONGEST_START_S
@@ -107,16 +104,6 @@ class EmbeddedCollector:
             last_words = (self._folder / "log").read_text(errors="replace").splitlines()[-1] if status > 0 else ""
         self._once.warn(status, f"the embedded collector ended with status {status}; starting another. {last_words}")
         self._process = None
-
-
-def _private_root() -> Path:
-    temp = tempfile.gettempdir()
-    root = Path(temp if len(os.fsencode(temp)) <= _LONGEST_TEMP_PATH else "/tmp") / f"gradvitals-{os.getuid()}"
-    root.mkdir(mode=0o700, exist_ok=True)
-    found = root.lstat()
-    if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.getuid() or found.st_mode & 0o077:
-        raise PermissionError(f"{root} must be a folder that only you can use; remove it, or set TMPDIR")
-    return root
 
 
 def _leave_in_child() -> None:

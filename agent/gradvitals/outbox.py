@@ -1,80 +1,105 @@
-"""Steps that the collector has not acknowledged, within a cap in bytes. No sockets and no clocks.
+"""Steps that the collector has not stored, within a cap in bytes. No sockets and no clocks.
 
-Under pressure, raw steps become summaries first. Then the oldest healthy steps go. The first non-finite steps stay.
+Under pressure, in this order: raw steps become summaries; steps that the collector has in memory go; the oldest routine
+steps are thinned to their totals; and the oldest thin steps go. Suspect steps keep their detail, and stay.
 """
 
-import math
+import functools
 import threading
-from collections import deque
-from dataclasses import dataclass
+from collections import Counter, deque
+from dataclasses import dataclass, replace
 
+import numpy as np
+
+from gradvitals.lookout import Suspicion
 from gradvitals.reading import Reading
-from gradvitals_kernels.packing import Packed
+from gradvitals_kernels.formats import Integers
 from gradvitals_protocol.messages import Evidence, Facts, Layout, Sample
 
-_ENTRY_BYTES = 700  # the Python objects around one step
+_RECORD_BYTES = 900  # the Python objects around a step, or around one of its extras
 _LAYOUT_BYTES_PER_NAME = 250
+_SPARED_SHARE = {Suspicion.NONE: 0, Suspicion.ODD: 1 / 8, Suspicion.NON_FINITE: 1 / 4}  # of the cap
 
 
 @dataclass(slots=True)
 class Entry:
-    sequence: int
     layout: Layout
     facts: Facts
     reading: Reading
-    evidence: Evidence | None
-    sample: Sample | None
-    size_bytes: int
+    evidence: Evidence | None = None
+    sample: Sample | None = None
+    suspicion: Suspicion = Suspicion.NONE
+    sequence: int = 0
+    is_thin: bool = False
+    is_spared: bool = False
+    layout_bytes: int = 0  # for the first entry that holds it
+    size_bytes: int = 0
+    queue: "_Queue | None" = None
 
-    def is_suspect(self) -> bool:
-        """A skipped step did no harm, and a scaler skips steps all through a healthy run."""
-        loss = self.facts.loss
-        return not self.facts.skipped and not (self.reading.is_finite() and (loss is None or math.isfinite(loss)))
+    def measure(self) -> int:
+        reading, evidence, sample = self.reading, self.evidence, self.sample
+        size = _RECORD_BYTES + self.layout_bytes + len(reading.states) + reading.summaries.table.nbytes
+        if reading.packed is not None:
+            size += len(reading.packed.data) + 32 * len(reading.states)
+        if reading.histogram is not None:
+            size += _RECORD_BYTES + 100 * len(reading.histogram.exponents)
+        if evidence is not None:
+            size += _RECORD_BYTES + 2 * len(evidence.weights) + 32 * len(evidence.own_norms)
+            size += sum(map(len, evidence.terms))
+        if sample is not None:
+            size += _RECORD_BYTES + 2 * len(sample.activations) + 100 * len(sample.updated) + 8 * len(sample.stuck)
+        return size
+
+
+class _Queue:
+    def __init__(self) -> None:
+        self.entries: deque[Entry] = deque()
+        self.size_bytes = 0
+
+    def add(self, entry: Entry) -> None:
+        self.entries.append(entry)
+        self.size_bytes += entry.size_bytes
+        entry.queue = self
+
+    def pop(self) -> Entry:
+        entry = self.entries.popleft()
+        self.size_bytes -= entry.size_bytes
+        entry.queue = None
+        return entry
+
+    def starts_by(self, sequence: int) -> bool:
+        return bool(self.entries) and self.entries[0].sequence <= sequence
 
 
 class Outbox:
     """The training thread puts, and the sender takes and acknowledges."""
 
     def __init__(self, cap_bytes: int) -> None:
-        self.last_sequence = self.acked = self.size_bytes = 0
+        self.last_sequence = self.acked = self.merged = self.size_bytes = 0
         self._cap_bytes = cap_bytes
         self._lock = threading.Lock()
-        # In order of sequence: sent, then spared from eviction, then the rest.
-        self._sent: deque[Entry] = deque()
-        self._spared: deque[Entry] = deque()
-        self._waiting: deque[Entry] = deque()
-        self._spared_bytes = 0
+        self._queues = [_Queue() for _ in range(5)]  # in order of sequence
+        self._merged, self._sent, self._spared, self._thin, self._waiting = self._queues
+        self._spared_bytes: Counter[Suspicion] = Counter()
         self._raw: deque[Entry] = deque()
         self._layout: Layout | None = None
 
     @property
     def room_for_raw_bytes(self) -> int:
-        return self._cap_bytes * 7 // 8 - self.size_bytes
+        return self._cap_bytes * 7 // 8 - self.size_bytes + self._merged.size_bytes
 
-    def put(
-        self,
-        layout: Layout,
-        facts: Facts,
-        reading: Reading,
-        evidence: Evidence | None = None,
-        sample: Sample | None = None,
-    ) -> int:
+    def put(self, entry: Entry) -> int:
         """Returns how many steps were dropped to make room. The newest always stays."""
-        size = _ENTRY_BYTES + reading.size_bytes
-        if evidence is not None:
-            size += _ENTRY_BYTES + 2 * len(evidence.weights) + 32 * len(evidence.own_norms)
-            size += sum(map(len, evidence.terms))
-        if sample is not None:
-            size += _ENTRY_BYTES + 2 * len(sample.activations) + 100 * len(sample.updated) + 8 * len(sample.stuck)
-        if layout is not self._layout:
+        if (layout := entry.layout) is not self._layout:
             names = len(layout.names) + (len(layout.outline.modules) if layout.outline else 0)
-            self._layout, size = layout, size + _LAYOUT_BYTES_PER_NAME * names
+            self._layout, entry.layout_bytes = layout, _LAYOUT_BYTES_PER_NAME * names
+        entry.size_bytes = entry.measure()
         with self._lock:
-            entry = Entry(self.last_sequence + 1, layout, facts, reading, evidence, sample, size)
-            self._waiting.append(entry)
-            if isinstance(reading.content, Packed):
+            entry.sequence = self.last_sequence + 1
+            self._waiting.add(entry)
+            if entry.reading.packed is not None:
                 self._raw.append(entry)
-            self.size_bytes += size
+            self.size_bytes += entry.size_bytes
             self.last_sequence += 1
             return self._shed() if self.size_bytes > self._cap_bytes else 0
 
@@ -83,47 +108,97 @@ class Outbox:
         with self._lock:
             self.last_sequence += 1
 
+    def has_due(self) -> bool:
+        return bool(self._spared.entries or self._thin.entries or self._waiting.entries)
+
+    def has_room_in(self, window_bytes: int) -> bool:
+        """What has been sent cannot be shed, so it never takes more than half of the cap."""
+        return self._sent.size_bytes < min(max(window_bytes, 1), self._cap_bytes // 2)
+
     def take(self) -> Entry | None:
         with self._lock:
-            if not (queue := self._spared or self._waiting):
-                return None
-            self._spared_bytes -= queue[0].size_bytes if self._spared else 0
-            self._sent.append(queue.popleft())
-            return self._sent[-1]
+            for queue in (self._spared, self._thin, self._waiting):
+                if queue.entries:
+                    self._sent.add(entry := queue.pop())
+                    return entry
+            return None
+
+    def undelivered(self) -> list[Entry]:
+        with self._lock:
+            return [entry for queue in self._queues[1:] for entry in queue.entries]
 
     def rewind(self) -> None:
-        """Makes every unacknowledged step due again."""
+        """Makes every step that is not stored due again."""
         with self._lock:
-            self._waiting.extendleft(reversed(self._sent + self._spared))
-            self._sent.clear()
-            self._spared.clear()
-            self._spared_bytes = 0
+            if self._merged.entries or self._sent.entries:
+                for entry in [queue.pop() for queue in self._queues for _ in range(len(queue.entries))]:
+                    self._waiting.add(entry)
 
-    def acknowledge(self, sequence: int) -> None:
+    def acknowledge(self, stored: int, merged: int) -> None:
         with self._lock:
-            self.acked = max(self.acked, min(sequence, self.last_sequence))
-            for queue in (self._sent, self._spared, self._waiting):
-                while queue and queue[0].sequence <= self.acked:
-                    size = queue.popleft().size_bytes
-                    self.size_bytes -= size
-                    self._spared_bytes -= size if queue is self._spared else 0
-            while self._raw and self._raw[0].sequence <= self.acked:
-                self._raw.popleft()
+            self.acked = max(self.acked, min(stored, self.last_sequence))
+            self.merged = max(self.acked, min(merged, self.last_sequence))
+            while self._raw and self._raw[0].sequence <= self.merged:
+                self._drop_raw_values()
+            for queue in self._queues:
+                while queue.starts_by(self.acked):
+                    self._forget(queue.pop())
+                while queue is not self._merged and queue.starts_by(self.merged):
+                    self._merged.add(queue.pop())
 
     def _shed(self) -> int:
-        while self._raw and self.size_bytes > self._cap_bytes:
-            entry = self._raw.popleft()
-            summary = Reading(entry.reading.states, entry.reading.summaries())
-            saved = entry.reading.size_bytes - summary.size_bytes
-            entry.reading, entry.size_bytes = summary, entry.size_bytes - saved
-            self.size_bytes -= saved
         dropped = 0
-        while self.size_bytes > self._cap_bytes and len(self._waiting) > 1:
-            entry = self._waiting.popleft()
-            if self._spared_bytes < self._cap_bytes // 4 and entry.is_suspect():
-                self._spared.append(entry)
-                self._spared_bytes += entry.size_bytes
+        while self.size_bytes > self._cap_bytes:
+            if self._raw:
+                self._drop_raw_values()
+            elif self._merged.entries:
+                self._forget(self._merged.pop())
+            elif len(self._waiting.entries) > 1 and (
+                self._waiting.size_bytes > self._cap_bytes // 4 or not self._thin.entries
+            ):
+                self._thin.add(entry := self._waiting.pop())
+                self._spare_or_thin(entry)
+            elif not self._thin.entries:
+                break
+            elif (entry := self._thin.pop()).is_spared:
+                self._spared.add(entry)
             else:
-                self.size_bytes -= entry.size_bytes
+                self._forget(entry)
                 dropped += 1
         return dropped
+
+    def _drop_raw_values(self) -> None:
+        entry = self._raw.popleft()
+        entry.reading = replace(entry.reading, packed=None)  # the sender may be reading the old one
+        self._measure_again(entry)
+
+    def _spare_or_thin(self, entry: Entry) -> None:
+        if entry.is_spared or entry.is_thin:
+            return
+        if self._spared_bytes[entry.suspicion] < _SPARED_SHARE[entry.suspicion] * self._cap_bytes:
+            entry.is_spared = True
+            self._spared_bytes[entry.suspicion] += entry.size_bytes
+            return
+        count, groups = _groups_of(entry.layout)
+        if count < len(groups):
+            reading = Reading(entry.reading.states, entry.reading.summaries.merge_by(groups, count))
+            entry.reading, entry.evidence, entry.sample, entry.is_thin = reading, None, None, True
+            self._measure_again(entry)
+
+    def _measure_again(self, entry: Entry) -> None:
+        assert entry.queue is not None
+        saved = entry.size_bytes - entry.measure()
+        entry.size_bytes -= saved
+        entry.queue.size_bytes -= saved
+        self.size_bytes -= saved
+
+    def _forget(self, entry: Entry) -> None:
+        self.size_bytes -= entry.size_bytes
+        if entry.is_spared:
+            self._spared_bytes[entry.suspicion] -= entry.size_bytes
+
+
+@functools.lru_cache(maxsize=8)
+def _groups_of(layout: Layout) -> tuple[int, Integers]:
+    kinds, numbers = layout.kinds_of_placement()
+    return len(kinds), np.array(numbers, np.int64)

@@ -1,6 +1,8 @@
-"""The one thread that touches the socket. It wakes on a timer, so the training thread never has to wake it."""
+"""The one thread that touches the socket. It wakes on a timer, so a healthy step never has to wake it."""
 
+import errno
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -8,9 +10,11 @@ from contextlib import suppress
 
 import zmq
 
+from gradvitals.connection import Connection, check_descriptors
 from gradvitals.embedded import EmbeddedCollector
 from gradvitals.link import Link
 from gradvitals.log import Once, guarded, say
+from gradvitals_protocol.keys import Keys
 from gradvitals_protocol.messages import Query, Verdict
 
 _TICK_S = 0.05
@@ -21,64 +25,84 @@ _LONGEST_WAIT_S = 30.0
 
 
 class Sender:
-    def __init__(self, link: Link, endpoint: str, embedded: EmbeddedCollector | None) -> None:
+    def __init__(self, link: Link, endpoint: str, keys: Keys | None, embedded: EmbeddedCollector | None) -> None:
         self.on_stop: Callable[[], None] = lambda: None
         self.close_requested: Callable[[], None] | None = None  # to run on a thread of its own, since it waits on this
         self.on_tick: Callable[[], None] = lambda: None
-        self._stopping = False
-        self._link, self._endpoint, self._embedded = link, endpoint, embedded
+        self.stop_at_s = math.inf
+        self._link, self._endpoint, self._keys, self._embedded = link, endpoint, keys, embedded
         self._wake, self._answered = threading.Event(), threading.Event()
+        self._is_awaited = False
         self._unsent: bytes | None = None
         self._announced_url: str | None = None
         self._once = Once()
-        self._context = zmq.Context()
+        self._connection: Connection | None = None  # none while there is no use in trying
         try:
-            self._socket = self._connect()
+            self._connect()
         except zmq.ZMQError as error:
-            self._context.destroy(linger=0)
             raise ValueError(f"cannot connect to endpoint {endpoint!r}: {error.strerror}") from None
         self._thread = threading.Thread(target=self._run, name="gradvitals-sender", daemon=True)
         self._thread.start()
 
     def ask(self, query: Query, timeout_s: float | None) -> Verdict | None:
         """Sends all that is due, then waits for the verdict. With no timeout, only while the collector shows life."""
-        link, asked_s = self._link, time.monotonic()
-        deadline_s = asked_s + (_LONGEST_WAIT_S if timeout_s is None else timeout_s)
+        link = self._link
         link.query = query
-        self._wake.set()
         try:
-            while link.verdict is None or link.verdict.number != query.number:
-                now_s = time.monotonic()
-                silent = now_s - max(asked_s, link.last_heard_s) > _SILENCE_TO_GIVE_UP_S and not self._is_starting()
-                if now_s >= deadline_s or not self._thread.is_alive() or link.refused or (timeout_s is None and silent):
-                    return None
-                self._answered.wait(min(_TICK_S, deadline_s - now_s))
-                self._answered.clear()
-            return link.verdict
+            is_answered = self.wait(lambda: link.verdict is not None and link.verdict.number == query.number, timeout_s)
+            return link.verdict if is_answered else None
         finally:
             link.query = None
 
+    def wait(self, is_done: Callable[[], bool], timeout_s: float | None) -> bool:
+        link, asked_s = self._link, time.monotonic()
+        deadline_s = asked_s + (_LONGEST_WAIT_S if timeout_s is None else timeout_s)
+        self._is_awaited = True
+        self._wake.set()
+        try:
+            while not is_done():
+                now_s = time.monotonic()
+                silent_s = now_s - max(asked_s, link.last_heard_s)
+                gives_up = (
+                    timeout_s is None and silent_s > _SILENCE_TO_GIVE_UP_S + link.crowd_s and not self._is_starting()
+                )
+                if now_s >= deadline_s or not self._thread.is_alive() or link.refused or gives_up:
+                    return False
+                self._answered.wait(min(_TICK_S, deadline_s - now_s))
+                self._answered.clear()
+            return True
+        finally:
+            self._is_awaited = False
+
+    def wake(self) -> None:
+        self._wake.set()
+
     def stop(self) -> None:
-        self._stopping = True
+        self.stop_at_s = -math.inf
         self._wake.set()
         self._thread.join(1.0)
 
-    def _connect(self) -> "zmq.Socket[bytes]":
-        socket: zmq.Socket[bytes] = self._context.socket(zmq.DEALER)
-        # No ZMTP heartbeats: with a full queue they make libzmq abort the process. Silence is noticed by `Link`.
-        socket.linger, socket.sndhwm, socket.reconnect_ivl_max, socket.ipv6 = 0, 4, 500, "[" in self._endpoint
+    def _connect(self) -> None:
         try:
-            socket.connect(self._endpoint)
-        except zmq.ZMQError:
-            socket.close()
-            raise
-        return socket
+            check_descriptors()
+            if self._embedded:
+                self._embedded.ensure_running()
+            self._connection = Connection(self._endpoint, self._keys)
+        except (OSError, zmq.ZMQError) as error:
+            if error.errno not in (errno.EMFILE, errno.ENFILE):
+                raise
+            self._once.warn("files", "too few file descriptors are free to connect; steps wait in the outbox")
+
+    def _disconnect(self) -> None:
+        connection, self._connection, self._unsent = self._connection, None, None
+        if connection is not None:
+            connection.close()
 
     def _is_starting(self) -> bool:
         return self._embedded is not None and self._embedded.is_starting()
 
     def _run(self) -> None:
-        while not self._stopping:
+        while time.monotonic() < self.stop_at_s:
             if not self._exchange():
                 self._wake.wait(_TICK_S)
                 self._wake.clear()
@@ -86,8 +110,7 @@ class Sender:
 
     @guarded
     def _finish(self) -> None:
-        self._socket.close()
-        self._context.term()
+        self._disconnect()
         if self._embedded:
             self._embedded.leave()
         self.on_stop()
@@ -101,31 +124,40 @@ class Sender:
             self.close_requested = None
             with suppress(RuntimeError):  # the interpreter is exiting, which closes it too
                 threading.Thread(target=close, name="gradvitals-closer").start()
-        with suppress(zmq.Again):
-            while True:
-                link.receive(self._socket.recv(zmq.DONTWAIT), time.monotonic())
+        if self._connection is not None:
+            self._receive(self._connection)
         self._report()
         if link.needs_new_connection(time.monotonic()):
-            self._reconnect()
+            self._disconnect()
+            link.begin_connection()
+            self._connect()
+        if self._connection is None:
+            link.next_frame(time.monotonic())  # a greeting that goes nowhere, so that the link waits and tries again
+            return False
+        socket = self._connection.socket
         with suppress(zmq.Again):
             while frame := self._unsent or link.next_frame(time.monotonic()):
                 self._unsent = frame
-                self._socket.send(frame, zmq.DONTWAIT, copy=False)
+                socket.send(frame, zmq.DONTWAIT, copy=False)
                 self._unsent = None
-        if link.query is not None and link.verdict is not None and link.verdict.number == link.query.number:
-            self._answered.set()
-        elif link.query is not None or self._unsent:
-            self._socket.poll(_BUSY_TICK_MS, zmq.POLLIN | (zmq.POLLOUT if self._unsent else 0))
-            return True
-        return False
+        if is_busy := self._is_awaited or bool(self._unsent):
+            socket.poll(_BUSY_TICK_MS, zmq.POLLIN | (zmq.POLLOUT if self._unsent else 0))
+        return is_busy
 
-    def _reconnect(self) -> None:
-        self._link.begin_connection()
-        self._unsent = None
-        stale, self._socket = self._socket, self._connect()
-        stale.close()
-        if self._embedded:
-            self._embedded.ensure_running()
+    def _receive(self, connection: Connection) -> None:
+        link = self._link
+        with suppress(zmq.Again):
+            while True:
+                link.receive(connection.socket.recv(zmq.DONTWAIT), time.monotonic())
+                if self._is_awaited:
+                    self._answered.set()
+        if link.welcomed:
+            return
+        if problem := connection.problem():
+            text = f"the collector at {self._endpoint} does not let this job in: {problem}. Check GRADVITALS_TOKEN."
+            self._once.warn(problem, text)
+        if problem or link.was_refused_here:
+            self._disconnect()
 
     def _report(self) -> None:
         link = self._link

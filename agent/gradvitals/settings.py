@@ -3,24 +3,26 @@
 import fnmatch
 import numbers
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal, Self, get_args
 
 from gradvitals import launch
 from gradvitals.log import Once
-from gradvitals_protocol.addresses import parse_endpoint
+from gradvitals_protocol.addresses import parse_endpoints
+from gradvitals_protocol.keys import TOKEN_VARIABLE, Keys
 from gradvitals_protocol.limits import MAX_RANKS
 from gradvitals_protocol.text import check_run_name
 
 Payload = Literal["auto", "raw", "summary"]
 Globs = str | Iterable[str] | None
+Endpoints = str | Sequence[str] | None
 DEFAULT_OUTBOX_BYTES = 64 * 2**20
 _SMALLEST_OUTBOX_BYTES = 2**16
 _SEVERAL_MACHINES = (
     "this job runs on several machines and no endpoint is set, so this machine's embedded collector sees only {here} "
     "of its {world_size} ranks, and every step will be incomplete. Run one `gradvitals collect`, and set "
-    "GRADVITALS_ENDPOINT on every machine to an address that is forwarded to it."
+    "GRADVITALS_ENDPOINT and GRADVITALS_TOKEN on every machine."
 )
 
 
@@ -29,7 +31,8 @@ class Settings:
     run: str
     rank: int
     world_size: int
-    endpoint: str | None  # None for the embedded collector
+    endpoints: tuple[str, ...]  # of the shards; none for the embedded collector
+    keys: Keys | None
     payload: Payload
     include: tuple[str, ...]
     exclude: tuple[str, ...]
@@ -42,7 +45,8 @@ class Settings:
         run: str | None,
         rank: int | None,
         world_size: int | None,
-        endpoint: str | None,
+        endpoint: Endpoints,
+        token: str | None,
         payload: Payload,
         outbox_bytes: int,
         include: Globs,
@@ -64,11 +68,14 @@ class Settings:
             raise ValueError(f"payload must be 'auto', 'raw' or 'summary', got {payload!r}")
         if endpoint is None and (here := launch.ranks_on_this_machine(world_size)) is not None:
             Once().warn("machines", _SEVERAL_MACHINES.format(here=here, world_size=world_size))
+        run, keys = check_run_name(run), Keys.of(os.environ.get(TOKEN_VARIABLE) if token is None else token)
+        shards = [] if endpoint is None else parse_endpoints(endpoint, has_token=bool(keys))
         return cls(
-            run=check_run_name(run),
+            run=run,
             rank=rank,
             world_size=world_size,
-            endpoint=None if endpoint is None else _connectable(parse_endpoint(endpoint)),
+            endpoints=tuple(map(_connectable, shards)),
+            keys=keys,
             payload=payload,
             include=_globs("include", include),
             exclude=_globs("exclude", exclude),

@@ -7,6 +7,7 @@ import multiprocessing.util
 import os
 import secrets
 import socket
+import sys
 import threading
 import time
 import weakref
@@ -16,10 +17,13 @@ from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from typing import Any
 
+from gradvitals.activity import clock
 from gradvitals.embedded import EmbeddedCollector
+from gradvitals.endings import Farewell, farewell_for, is_interactive, last_uncaught
 from gradvitals.link import Link
 from gradvitals.log import Once, guarded, say
-from gradvitals.outbox import Outbox
+from gradvitals.lookout import Suspicion
+from gradvitals.outbox import Entry, Outbox
 from gradvitals.reading import Reading
 from gradvitals.sender import Sender
 from gradvitals.settings import Settings
@@ -29,13 +33,27 @@ from gradvitals_kernels.interrupts import reraise_if_signalled
 from gradvitals_kernels.packing import pack
 from gradvitals_kernels.spans import CODE, LENGTH, Spans
 from gradvitals_kernels.summary import load_kernels, summarize_spans
-from gradvitals_protocol.messages import EXCLUDED, Evidence, Facts, Hello, Layout, Notice, Query, Sample, Verdict
+from gradvitals_protocol.addresses import shard_of
+from gradvitals_protocol.messages import (
+    EXCLUDED,
+    Ending,
+    Evidence,
+    Facts,
+    Hello,
+    Layout,
+    Notice,
+    Query,
+    Sample,
+    Verdict,
+)
 from gradvitals_protocol.text import clean_name, counted, printable
 
 # Across the run. docs/performance.md has the measurement behind it.
 AUTO_RAW_BYTES = 2**12
 _VERSION = version("gradvitals")
 _WAIT_FOR_PEERS_S, _WAIT_FOR_PEERS_AT_CLOSE_S = 5.0, 1.0
+_WAIT_FOR_NAN_S, _BETWEEN_WAITS_FOR_NAN_S = 0.2, 60.0
+_WAIT_FOR_CRASH_S = 10.0
 _streams: "weakref.WeakSet[Stream]" = weakref.WeakSet()
 
 
@@ -57,7 +75,7 @@ class Stream:
         code: str | None = None,
         framework: str | None = None,
     ) -> None:
-        """`collector_of` names the run whose embedded collector this one shares."""
+        """`collector_of` names the run whose collector this one shares."""
         load_kernels()
         load_sampling()
         self.settings, self.once = settings, Once()
@@ -72,19 +90,19 @@ class Stream:
         _streams.add(self)
         self._asking, self._query_numbers = threading.RLock(), itertools.count(1)
         self._final: Verdict | None = None
+        self._earlier_error, self._may_wait_s = id(last_uncaught()), -math.inf
         self._outbox = Outbox(settings.outbox_bytes)
         host = printable(socket.gethostname())
         who = settings.rank, settings.world_size, host, _VERSION
         hello = Hello(settings.run, secrets.token_hex(16), time.time(), *who, 0, code, framework)
+        hello.never_pages = is_interactive() or collector_of not in (None, settings.run)
         self.link = Link(hello, self._outbox, time.monotonic())
-        if settings.endpoint is None:
-            embedded = EmbeddedCollector(collector_of or settings.run)
-            self._sender = Sender(self.link, embedded.endpoint, embedded)
-        else:
-            self._sender = Sender(self.link, settings.endpoint, None)
+        embedded = None if settings.endpoints else EmbeddedCollector(collector_of or settings.run, settings.keys)
+        endpoint = embedded.endpoint if embedded else shard_of(collector_of or settings.run, settings.endpoints)
+        self._sender = Sender(self.link, endpoint, settings.keys, embedded)
         self._sender.on_tick = self._tick
         # Unlike `atexit`, this also runs when a process forked by multiprocessing ends.
-        self._sender.on_stop = multiprocessing.util.Finalize(None, self.close, exitpriority=0).cancel
+        self._sender.on_stop = multiprocessing.util.Finalize(None, self._close_at_exit, exitpriority=0).cancel
 
     def read(self, spans: Spans, names: Sequence[str], excluded: Sequence[int] = ()) -> Reading:
         for position, reason in spans.errors.items():
@@ -98,7 +116,9 @@ class Stream:
         if 2 * sum(spans.cells[LENGTH::3]) <= self._raw_limit_bytes:  # no value is smaller
             packed = pack(spans, min(self._raw_limit_bytes, self._outbox.room_for_raw_bytes - 32 * len(states)))
         because = clean_name(next(iter(spans.errors.values()))) if spans.errors else None
-        return Reading(states.tobytes(), packed or summarize_spans(spans), because)
+        reading = Reading(states.tobytes(), summarize_spans(spans), packed, because)
+        reading.histogram = self.link.lookout.histogram(reading, spans, names)
+        return reading
 
     def submit(
         self,
@@ -111,8 +131,25 @@ class Stream:
         if (last := self._last_facts) is not None:  # counted here, since a restarted collector could not
             facts.lap, facts.repeat = last.lap + (facts.step < last.step), (last.repeat + 1) * (facts.step == last.step)
         self.last_step, self._last_facts, facts.unobserved_because = facts.step, facts, reading.unobserved_because
-        if self._outbox.put(layout, facts, reading, evidence, sample):
+        facts.time_s, self.link.activity.thread = time.time(), threading.get_ident()
+        next(clock)
+        entry = Entry(layout, facts, reading, evidence, sample, self.link.lookout.grade(facts, reading, layout.names))
+        if self._outbox.put(entry):
             self.once.warn("full", f"the outbox of {self.settings.run} is full; the oldest healthy steps are dropped")
+        if entry.suspicion == Suspicion.NON_FINITE:
+            self._get_out(entry)
+
+    def _get_out(self, entry: Entry) -> None:
+        """The next line of the loop may end the process, so this is the one place where a step waits, briefly."""
+        link = self.link
+        if link.urgent is None or link.urgent.sequence <= self._outbox.acked:
+            link.urgent = entry
+        self._sender.wake()
+        if (now_s := time.monotonic()) >= self._may_wait_s:
+            self._may_wait_s, sequence = now_s + _BETWEEN_WAITS_FOR_NAN_S, link.urgent.sequence
+            if not self._sender.wait(lambda: link.seen >= sequence, 0 if link.is_unanswered else _WAIT_FOR_NAN_S):
+                text = f"{self.settings.run} step {entry.facts.step}: {_what_is_bad(entry)}"
+                say(logging.WARNING, f"{text}; the collector has not heard of it yet")
 
     def lose_step(self, topic: str, reason: str) -> None:
         self._outbox.lose_one()
@@ -154,23 +191,49 @@ class Stream:
 
     def verdict(self, timeout_s: float | None) -> Verdict | None:
         """The collector's verdict on every step so far, or None if it does not come in time."""
-        return self._ask(timeout_s, closing=False) if self.is_live else self._final
+        return self._ask(timeout_s, None) if self.is_live else self._final
 
     @guarded
     def close(self, timeout_s: float | None = None) -> None:
-        if not self.is_live:
-            return
+        """An exception in flight may yet be caught, so the sender stays a little to see whether it ends the script."""
+        if self.is_live:
+            farewell = farewell_for(sys.exception())
+            may_crash = farewell.ending == Ending.CRASHED
+            self._close(Farewell() if may_crash else farewell, timeout_s, stays=may_crash)
+
+    @guarded
+    def _close_at_exit(self) -> None:
+        uncaught = None if is_interactive() else last_uncaught()
+        farewell = farewell_for(sys.exception() or (None if id(uncaught) == self._earlier_error else uncaught))
+        if self.is_live:
+            self._close(farewell, None, stays=False)
+        elif farewell.ending == Ending.CRASHED and self._final is not None and self._sender.stop_at_s > 0:
+            self._sender.stop_at_s = math.inf
+            self._ask(None, farewell)
+            self._sender.stop()
+
+    def _close(self, farewell: Farewell, timeout_s: float | None, *, stays: bool) -> None:
         self._do_chores()
         if last_words := self.before_close():
             guarded(last_words)()
         self.is_live = False
         try:
-            self._final = self._ask(timeout_s, closing=True)
+            self._final = self._ask(timeout_s, farewell)
         finally:
-            self._sender.stop()
-        undelivered = self._outbox.last_sequence - self._outbox.acked
-        if self._final is None and undelivered and not self.link.superseded:
-            say(logging.WARNING, f"{counted(undelivered, 'step')} of {self.settings.run} did not reach the collector")
+            self.link.is_closed = True
+            if stays and self._final is not None:
+                self._sender.stop_at_s = time.monotonic() + _WAIT_FOR_CRASH_S
+            else:
+                self._sender.stop()
+        if self._final is None and not self.link.superseded:
+            self._tell_undelivered()
+
+    def _tell_undelivered(self) -> None:
+        if count := self._outbox.last_sequence - self._outbox.merged:
+            text = f"{counted(count, 'step')} of {self.settings.run} did not reach the collector"
+            text += f", up to step {self.last_step}"
+            bad = next((one for one in self._outbox.undelivered() if one.suspicion == Suspicion.NON_FINITE), None)
+            say(logging.WARNING, text + (f". Among them is step {bad.facts.step}: {_what_is_bad(bad)}" if bad else ""))
 
     def close_in_background(self) -> None:
         """For a garbage collector's callback, which may run on any thread and under any lock."""
@@ -191,10 +254,19 @@ class Stream:
         if self.link.superseded:
             self.close_in_background()
 
-    def _ask(self, timeout_s: float | None, *, closing: bool) -> Verdict | None:
-        wait_s = _WAIT_FOR_PEERS_AT_CLOSE_S if closing else _WAIT_FOR_PEERS_S
+    def _ask(self, timeout_s: float | None, farewell: Farewell | None) -> Verdict | None:
+        wait_s = _WAIT_FOR_PEERS_AT_CLOSE_S if farewell else _WAIT_FOR_PEERS_S
         wait_s = wait_s if timeout_s is None else max(0.0, min(wait_s, timeout_s / 2))
         self._do_chores()
         with self._asking:
-            query = Query(next(self._query_numbers), self._outbox.last_sequence, wait_s, closing)
-            return self._sender.ask(query, timeout_s)
+            number, sequence = next(self._query_numbers), self._outbox.last_sequence
+            return self._sender.ask(Query(number, sequence, wait_s, farewell is not None, *farewell or ()), timeout_s)
+
+
+def _what_is_bad(entry: Entry) -> str:
+    position, norm = entry.reading.standout()
+    if not math.isnan(norm):
+        return f"the loss is {entry.facts.loss}"
+    return (
+        "a gradient is not finite" if entry.is_thin else f"the gradient of {entry.layout.names[position]} is not finite"
+    )

@@ -1,78 +1,126 @@
 """Lines up the ranks' layouts, once, so that each step's rows can be merged and compared as whole arrays."""
 
-from collections.abc import Hashable, Iterable, Mapping
+import functools
+import weakref
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 
-from gradvitals_kernels.formats import ABS_MAX, COUNT, INFS, MEAN, NANS, NORM, Integers, Table
-from gradvitals_protocol.messages import PLAIN, Layout
+from gradvitals_kernels import ranks
+from gradvitals_kernels.formats import INFS, NANS, Integers, Table
+from gradvitals_protocol.messages import PLAIN, Layout, Placement
 
 Mask = npt.NDArray[np.bool_]
-_REPLICA_TOLERANCE = 1e-6
+
+
+class Kinds(NamedTuple):
+    placements: list[Placement]  # the distinct ones of a layout
+    numbers: npt.NDArray[np.int32]  # each parameter's place among them
+
+
+_kinds: "weakref.WeakKeyDictionary[Layout, Kinds]" = weakref.WeakKeyDictionary()
+
+
+def kinds_of(layout: Layout) -> Kinds:
+    if (kinds := _kinds.get(layout)) is None:
+        placements, numbers = layout.kinds_of_placement()
+        kinds = _kinds[layout] = Kinds(placements, np.array(numbers, np.int32))
+    return kinds
 
 
 class Alignment:
-    """A row is one rank's entry for one name, and rows run rank after rank. A piece is one shard of one name."""
+    """A row is one rank's entry for one name, and rows run rank after rank. A piece is one shard of one name.
+
+    Thousands of ranks share a few lists of names, so only those are walked in Python.
+    """
 
     def __init__(self, layouts: Mapping[int, Layout]) -> None:
         self.layouts = layouts
-        names = [name for layout in layouts.values() for name in layout.names]
-        places = [place for layout in layouts.values() for place in layout.placements]
-        sizes = [len(layout.names) for layout in layouts.values()]
-        self.is_plain = len(layouts) == 1 and set(places) <= {PLAIN}
-        self.names = list(dict.fromkeys(names))
-        self.first_row = dict(zip(layouts, np.cumsum([0, *sizes]).tolist(), strict=False))
-        self.rank = np.repeat(list(layouts), sizes)
-        self.name = _numbered(names)
-        self.piece = _numbered(zip(names, (place.shard for place in places), strict=True))
-        # Rows that a framework has undertaken to keep equal share a number. Any other row has one of its own.
-        promises = (-1 - row if place.group is None else place.group for row, place in enumerate(places))
-        self.promise = _numbered(zip(self.piece.tolist(), promises, strict=True))
-        self.terms = {row: place for row, place in enumerate(places) if place.terms > 1}
+        numbers: dict[str, int] = {}
+        lists = {id(layout.names): layout.names for layout in layouts.values()}
+        self._numbers = {
+            key: np.array([numbers.setdefault(name, len(numbers)) for name in names], np.int64)
+            for key, names in lists.items()
+        }
+        self.names = list(numbers)
+        self.name = np.concatenate([np.zeros(0, np.int64), *(self.numbers_of(one) for one in layouts.values())])
+        self._starts = np.cumsum([0, *(len(layout.names) for layout in layouts.values())])
+        self.first_row = dict(zip(layouts, self._starts.tolist(), strict=False))
 
-        shards = np.array([place.shards for place in places], np.int64)
-        self.split_by_hand = self.any_by_name(shards == 0)
-        self.shards = np.zeros(len(self.names), np.int64)
-        np.maximum.at(self.shards, self.name, shards)
-        self.has_conflicting_forms = np.zeros(len(self.names), bool)
-        shapes = [shape for layout in layouts.values() for shape in layout.shapes]
-        self.is_matrix = self.any_by_name(np.array(["," in (shape or "") for shape in shapes], bool))
-        dtypes = [dtype for layout in layouts.values() for dtype in layout.dtypes]
-        for forms, comparable in ((shapes, shards > 0), (dtypes, np.ones(len(names), bool))):
-            rows = np.flatnonzero(comparable & np.array([form is not None for form in forms], bool))
-            self.has_conflicting_forms |= self.distinct_by_name(rows, _numbered(zip(names, forms, strict=True))) > 1
+        places = [place for layout in layouts.values() for place in kinds_of(layout).placements]
+        self.is_plain = len(layouts) == 1 and set(places) <= {PLAIN}
+        self.is_whole = all(layout.whole for layout in layouts.values())
+        kind = self._kind_of_rows()
+        shard, shards, terms = np.array([(p.shard, p.shards, p.terms) for p in places], np.int32).reshape(-1, 3).T
+        self.piece = _numbered(self.name << 20 | shard[kind])  # in the order of the names
+        self.name_of_piece = np.zeros(self.piece.max(initial=-1) + 1, np.int64)
+        self.name_of_piece[self.piece] = self.name
+        self.first_piece = np.searchsorted(self.name_of_piece, np.arange(len(self.names) + 1))
+        self.terms = {row: places[kind[row]] for row in np.flatnonzero((terms > 1)[kind]).tolist()}
+        self.split_by_hand = self.any_by_name((shards == 0)[kind])
+        self.shards = np.zeros(len(self.names), np.int32)
+        np.maximum.at(self.shards, self.name, shards[kind])
+        self.lacks_a_shard = np.diff(self.first_piece) < self.shards
+        self._compare_forms()
+
+    def numbers_of(self, layout: Layout) -> Integers:
+        """The place in `names` of each of a layout's names."""
+        return self._numbers[id(layout.names)]
+
+    def ranks_of(self, rows: Integers) -> Integers:
+        return np.array(list(self.layouts), np.int64)[np.searchsorted(self._starts, rows, "right") - 1]
+
+    @functools.cached_property
+    def promise(self) -> Integers:
+        """Rows that a framework has undertaken to keep equal share a number. Any other row has -1."""
+        places = (place for layout in self.layouts.values() for place in kinds_of(layout).placements)
+        group = np.array([-1 if place.group is None else place.group for place in places])[self._kind_of_rows()]
+        return np.where(group < 0, -1, _numbered(self.piece << 20 | np.maximum(group, 0)))
 
     def any_by_name(self, rows: Mask | Integers) -> Mask:
-        return np.bincount(self.name[rows], minlength=len(self.names)) > 0
+        found = np.zeros(len(self.names), bool)
+        found[self.name[rows]] = True
+        return found
 
-    def distinct_by_name(self, rows: Integers, numbers: Integers) -> Integers:
-        """How many different `numbers` these rows of each name have. No two names may share a number."""
-        firsts = rows[np.unique(numbers[rows], return_index=True)[1]]
-        return np.bincount(self.name[firsts], minlength=len(self.names))
+    def _kind_of_rows(self) -> npt.NDArray[np.int32]:
+        kinds, first = [np.zeros(0, np.int32)], 0
+        for placements, numbers in map(kinds_of, self.layouts.values()):
+            kinds.append(numbers + first)
+            first += len(placements)
+        return np.concatenate(kinds)
+
+    def _compare_forms(self) -> None:
+        self.has_conflicting_forms, self.is_matrix = np.zeros((2, len(self.names)), bool)
+        shapes: dict[int, str] = {}
+        dtypes: dict[int, str] = {}
+        for layout in {form_of(layout): layout for layout in self.layouts.values()}.values():
+            numbers = self.numbers_of(layout).tolist()
+            for i, shape, dtype, place in zip(numbers, layout.shapes, layout.dtypes, layout.placements, strict=True):
+                self.is_matrix[i] |= "," in (shape or "")
+                for seen, form in ((shapes, shape if place.shards else None), (dtypes, dtype)):
+                    if form is not None and seen.setdefault(i, form) != form:
+                        self.has_conflicting_forms[i] = True
 
 
-def _numbered(keys: Iterable[Hashable]) -> Integers:
-    numbers: dict[Hashable, int] = {}
-    return np.array([numbers.setdefault(key, len(numbers)) for key in keys], np.int64)
+def form_of(layout: Layout) -> tuple[object, ...]:
+    """Equal for two layouts only if they have the same names, shapes and dtypes, and split the same ones by hand."""
+    placements, numbers = kinds_of(layout)
+    by_hand = [not place.shards for place in placements]
+    return id(layout.names), id(layout.shapes), id(layout.dtypes), any(by_hand) and np.array(by_hand)[numbers].tobytes()
+
+
+def _numbered(keys: Integers) -> Integers:
+    return np.unique(keys, return_inverse=True)[1]
 
 
 def has_non_finite(table: Table) -> Mask:
     return table[:, NANS] + table[:, INFS] > 0
 
 
-def compare_replicas(table: Table, sets: Integers) -> tuple[Integers, Mask]:
-    """The row that speaks for each set, and the rows that differ from theirs. A non-finite row is first to speak."""
-    ranked = np.argsort(~has_non_finite(table), kind="stable")
-    spoken_for, firsts = np.unique(sets[ranked], return_index=True)
-    speakers = ranked[firsts]
-    return speakers, differ(table, table[speakers[np.searchsorted(spoken_for, sets)]])
-
-
-def differ(these: Table, those: Table) -> Mask:
-    counts, sizes = [COUNT, NANS, INFS], [MEAN, NORM, ABS_MAX]
-    rms = those[:, NORM] / np.sqrt(np.maximum(those[:, COUNT], 1))
-    allowed = _REPLICA_TOLERANCE * np.column_stack([rms, those[:, NORM], those[:, ABS_MAX]])
-    with np.errstate(all="ignore"):
-        far = np.abs(these[:, sizes] - those[:, sizes]) > allowed
-    return np.asarray((these[:, counts] != those[:, counts]).any(axis=1) | far.any(axis=1))
+def compare_replicas(table: Table, sets: Integers, count: int) -> tuple[Integers, Mask]:
+    """The row that speaks for each set, or -1, and the rows that differ from theirs. A non-finite row speaks first."""
+    speakers, differing = np.full(count, -1), np.zeros(len(table), bool)
+    ranks.compare_replicas(table, sets, speakers, differing)
+    return speakers, differing

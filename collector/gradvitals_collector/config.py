@@ -92,6 +92,18 @@ class SuspectRank(Section):
 
 
 @dataclass(frozen=True)
+class RankSilent(Section):
+    seconds: float = 30.0  # once its connection has closed
+    connected_seconds: float = 300.0  # a call that holds the GIL, as when a checkpoint is pickled, silences it too
+
+
+@dataclass(frozen=True)
+class RunStalled(Section):
+    seconds: float = 600.0
+    critical_seconds: float = 1800.0
+
+
+@dataclass(frozen=True)
 class Silence:
     """Globs, all of which must match."""
 
@@ -120,6 +132,8 @@ class Config:
     tensor_conflict: Section = Section()
     identity_mismatch: Section = Section()
     suspect_rank: SuspectRank = SuspectRank()
+    rank_silent: RankSilent = RankSilent()
+    run_stalled: RunStalled = RunStalled()
     monitoring_gap: Section = Section()
     silence: tuple[Silence, ...] = ()
 
@@ -135,6 +149,20 @@ class Config:
 
 
 DEFAULTS = Config()
+
+
+@dataclass(frozen=True)
+class Retention:
+    days: float = 30.0  # after a run ends
+    gigabytes: float = 2.0
+
+    @property
+    def keep_s(self) -> float:
+        return self.days * 86_400
+
+    @property
+    def most_bytes(self) -> float:
+        return self.gigabytes * 1e9
 
 
 def load(path: Path) -> Config:

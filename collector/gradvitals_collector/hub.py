@@ -3,21 +3,25 @@
 import logging
 import math
 from collections import defaultdict
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 
-from gradvitals_collector.config import DEFAULTS, Config
-from gradvitals_collector.detectors.monitoring_gap import unseen_steps
+from gradvitals_collector.detectors.monitoring_gap import failing_store, unseen_steps
 from gradvitals_collector.gather import MERGE_DEADLINE_S, Rank
 from gradvitals_collector.intake import Intake
-from gradvitals_collector.run import RefusedError, Run, SupersededError
+from gradvitals_collector.keeper import Keeper
+from gradvitals_collector.live import LiveRun, RefusedError, SupersededError
 from gradvitals_protocol import messages as m
 from gradvitals_protocol.codec import ProtocolError, VersionError, decode
 from gradvitals_protocol.incidents import Severity
 from gradvitals_protocol.limits import MAX_NAME_BYTES, MAX_RANKS, MAX_STEP
 from gradvitals_protocol.text import check_run_name, is_clean, printable
 
-MAX_RUNS = 1000
-_ABANDONED_S = 3600.0
+_WINDOWS_BYTES = 192 * 2**20  # shared among the connected ranks, so that backlogs wait in their outboxes
+_WATCH_EVERY_S = 1.0
+_PROBE_AFTER_S = 1.5
+_ALERTS_ON_WELCOME = 20
 _MOST_COMPLAINTS = 100
 _LEVELS = {Severity.INFO: logging.DEBUG, Severity.WARNING: logging.WARNING, Severity.CRITICAL: logging.ERROR}
 _log = logging.getLogger(__name__)
@@ -25,57 +29,133 @@ _log = logging.getLogger(__name__)
 Replies = dict[bytes, list[m.Message]]  # by peer
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class _Session:
-    run: Run
+    peer: bytes
+    run: LiveRun
     rank: Rank
-    intake: Intake = field(default_factory=Intake)
+    intake: Intake
+    previewed: int = 0
+    query: m.Query | None = None
+    answer_by_s: float = 0.0
 
 
 class Hub:
-    def __init__(self, url: str, config: Config = DEFAULTS) -> None:
-        self.runs: dict[str, Run] = {}
+    """`receive` answers what needs no disk. `settle` stores what is urgent and then tells of it."""
+
+    def __init__(self, url: str, keeper: Keeper, most_peers: float = math.inf) -> None:
+        self.keeper, self.runs = keeper, keeper.runs
         self.rejected_messages = 0
-        self.last_alert_s = -math.inf
-        self._url, self._config = url, config
+        self.last_alert_s = self._watched_s = -math.inf
+        self.most_peers, self._url = most_peers, url
         self._sessions: dict[bytes, _Session] = {}
-        self._peers: dict[str, bytes] = {}  # each stream's current connection
-        self._queries: dict[bytes, tuple[int, float]] = {}  # number and deadline
+        self._current: dict[tuple[str, int], _Session] = {}  # by run and rank
+        self._asking: set[_Session] = set()
+        self._held_up: dict[_Session, int] = {}  # with the last `merged` that each was told
+        self._unsettled: set[_Session | LiveRun] = set()
         self._replies: Replies = defaultdict(list)
         self._complaints: set[str] = set()
 
+    @property
+    def peers(self) -> int:
+        return len(self._sessions)
+
+    @property
+    def is_settled(self) -> bool:
+        return not self._unsettled
+
     def receive(self, peer: bytes, frame: bytes | memoryview, now_s: float) -> Replies:
         """Every frame of a known peer is answered, which is how an agent tells that the collector is alive."""
+        if session := self._sessions.get(peer):
+            self._held_up.pop(session, None)
         for message in decode(frame):
             try:
-                if isinstance(message, ProtocolError):
+                if type(message) is m.Hello:
+                    session = self._greet(peer, message, now_s)
+                elif isinstance(message, ProtocolError):
                     raise message
-                self._handle(peer, message, now_s)
+                elif session is not None:
+                    self._handle(session, message, now_s)
             except (RefusedError, VersionError) as error:
                 self._replies[peer] = [m.Refusal(str(error), final=isinstance(error, SupersededError))]
                 self.reject(error)
             except Exception as error:  # one peer's message must not take other runs down, whatever it sets off
                 self.reject(error)
-        if session := self._sessions.get(peer):
-            session.run.last_heard_s = session.rank.last_heard_s = now_s
-            self._replies[peer].append(m.Ack(session.rank.acked))
-            self._announce(session.run, now_s)
+        if session is not None and peer in self._sessions:
+            rank = session.rank
+            rank.last_heard_s, rank.gone_since_s, rank.is_silent = now_s, None, False
+            self._acknowledge(session)
+            if session.run.unannounced:
+                self._unsettled.add(session.run)
         elif peer not in self._replies:
             self._replies[peer] = [m.Restart()]
-        if peer in self._queries:
-            self._answer(peer, now_s)
         return self._take_replies()
 
     def tick(self, now_s: float) -> Replies:
+        """Call it often, and `settle` after it."""
+        is_watching = abs(now_s - self._watched_s) >= _WATCH_EVERY_S
         for run in self.runs.values():
-            try:
-                run.advance(now_s)
-            except Exception as error:  # as in `receive`
-                self.reject(error)
-            self._announce(run, now_s)
-        for peer in list(self._queries):
-            self._answer(peer, now_s)
+            if is_watching or run.gatherer.is_waiting:
+                with self._isolated():
+                    run.advance(now_s)
+                    if is_watching:
+                        self._watch(run, now_s)
+            if run.unannounced:
+                self._unsettled.add(run)
+        if is_watching:
+            self._watched_s = now_s
+            for session in list(self._sessions.values()):
+                if self.runs.get(session.run.name) is not session.run:  # it has been archived
+                    self._forget(session)
+                elif now_s - session.rank.last_heard_s > _PROBE_AFTER_S:
+                    self._acknowledge(session)  # fails if the connection has closed
+        for session, told in list(self._held_up.items()):
+            if session.rank.merged > told:
+                self._acknowledge(session)
+        self._unsettled |= self._asking
         return self._take_replies()
+
+    def settle(self, now_s: float) -> Replies:
+        unsettled, self._unsettled = self._unsettled, set()
+        due = [one for one in self._asking & unsettled if now_s >= one.answer_by_s or not one.rank.waiting]
+        asked = {session.run for session in due}
+        closing = {session.run for session in due if session.rank.closed}
+        runs = asked | {one for one in unsettled if isinstance(one, LiveRun)}
+        for run in closing:
+            with self._isolated():
+                self._watch(run, now_s)
+        if urgent := closing | {run for run in runs if run.is_urgent}:
+            with self._isolated():
+                self.keeper.checkpoint(now_s, urgent)
+        for run in runs:
+            with self._isolated():
+                self._announce(run, math.inf if run in asked else now_s, now_s)
+        for session in due:
+            with self._isolated():
+                self._answer(session)
+        return self._take_replies()
+
+    def tend(self, now_s: float) -> None:
+        """Call it about once a second."""
+        with self._isolated():
+            self.keeper.tend(now_s)
+
+    def disconnected(self, peer: bytes, now_s: float) -> None:
+        if session := self._sessions.get(peer):
+            session.rank.gone_since_s = now_s
+            self._forget(session)
+
+    def excuse(self, seconds: float) -> None:
+        for run in self.runs.values():
+            run.excuse(seconds)
+
+    def give_up_on_all(self, now_s: float) -> None:
+        """For a caller that knows that every agent's process has ended."""
+        for run in self.runs.values():
+            for rank in run.ranks.values():
+                rank.gone_since_s = -math.inf
+            self._watch(run, now_s)
+            self._unsettled.add(run)
 
     def reject(self, error: Exception) -> None:
         """Counts a bad message, and logs each kind of complaint once."""
@@ -87,80 +167,121 @@ class Hub:
             expected = isinstance(error, ProtocolError | RefusedError)
             _log.warning("rejected a message: %s (repeats are only counted)", text, exc_info=not expected)
 
-    def _handle(self, peer: bytes, message: m.Message, now_s: float) -> None:
-        if isinstance(message, m.Hello):
-            self._greet(peer, message, now_s)
-            return
-        if (session := self._sessions.get(peer)) is None:
-            return
+    @contextmanager
+    def _isolated(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # as in `receive`
+            self.reject(error)
+
+    def _handle(self, session: _Session, message: m.Message, now_s: float) -> None:
         run, rank = session.run, session.rank
         match message:
-            case m.Layout():
-                session.intake.set_layout(message)
             case m.Step() | m.Chunk():
                 if part := session.intake.add(message):
                     run.add(rank, part, now_s)
-            case m.Query() if message.last_sequence <= MAX_STEP and message.wait_s >= 0:
-                rank.closed |= message.closing
+            case m.Pulse() if 0 <= message.idle_s < math.inf and is_clean(message.place):
+                rank.idle_s, rank.place = message.idle_s, message.place
+                if message.is_held_up:
+                    self._held_up[session] = 0
+            case m.Layout():
+                session.intake.set_layout(message)
+            case m.Preview():
+                (intake := Intake(rank.hello.rank)).set_layout(message.layout)
+                if (part := intake.add(message.step)) and part.is_non_finite and part.sequence > rank.received:
+                    run.foresee(rank, part, now_s)
+                    session.previewed = part.sequence
+            case m.Query() if message.last_sequence <= MAX_STEP and message.wait_s >= 0 and is_clean(message.cause):
                 run.account_for(rank, message.last_sequence, now_s)
-                self._queries[peer] = message.number, now_s + min(message.wait_s, MERGE_DEADLINE_S)
+                if message.closing:
+                    run.close(rank, message.ending, message.cause)
+                session.query, session.answer_by_s = message, now_s + min(message.wait_s, MERGE_DEADLINE_S)
+                self._asking.add(session)
+                self._unsettled.add(session)
             case m.Notice() if 0 <= message.step <= MAX_STEP and is_clean(message.text):
-                run.log.report(unseen_steps(message, rank.hello.rank), message.step, now_s)
+                run.is_changed = True
+                run.report(unseen_steps(message, rank.hello.rank), message.step, now_s)
             case _:
                 raise ProtocolError(f"an agent cannot send this {type(message).__name__}")
 
-    def _greet(self, peer: bytes, hello: m.Hello, now_s: float) -> None:
+    def _greet(self, peer: bytes, hello: m.Hello, now_s: float) -> _Session:
         _check_hello(hello)
-        self._forget(peer)
-        if hello.run not in self.runs:
-            self._make_room(now_s)
-            self.runs[hello.run] = Run(hello.run, hello.world_size, now_s, self._config)
-        run = self.runs[hello.run]
+        if (known := self._sessions.get(peer)) and (known.run.name, known.rank.hello.rank) != (hello.run, hello.rank):
+            raise RefusedError("a connection serves one rank of one run")
+        if len(self._sessions) >= self.most_peers and (hello.run, hello.rank) not in self._current:
+            raise RefusedError(f"the collector's limit on open files allows {self.most_peers:,} ranks in all")
+        run = self.keeper.admit(hello.run, hello.world_size, now_s)
         ranks = run.ranks
         rank = run.join(hello, now_s)
-        for old in [] if run.ranks is ranks else ranks.values():
-            if run.ranks.get(old.hello.rank) is not old:
-                self._forget(self._peers.get(old.hello.stream))
-        self._forget(self._peers.get(hello.stream))
-        self._sessions[peer], self._peers[hello.stream] = _Session(run, rank), peer
+        replaced = (
+            [] if run.ranks is ranks else [index for index, old in ranks.items() if run.ranks.get(index) is not old]
+        )
+        for index in (*replaced, hello.rank):
+            self._forget(self._current.get((run.name, index)))
+        session = self._sessions[peer] = self._current[run.name, hello.rank] = _Session(
+            peer, run, rank, Intake(hello.rank)
+        )
         self._replies[peer].append(m.Welcome(self._url))
         if hello.rank == 0:  # an alert may have gone down with the stream's last connection
-            self._replies[peer] += [m.Alert(entry.incident) for entry in run.log.open.values() if not entry.is_silenced]
+            told = [
+                one for one in run.log.entries if one.number >= run.log.first_of_attempt and one not in run.unannounced
+            ]
+            self._replies[peer] += [m.Alert(entry.incident) for entry in told[-_ALERTS_ON_WELCOME:]]
+        return session
 
-    def _make_room(self, now_s: float) -> None:
-        if len(self.runs) < MAX_RUNS:
-            return
-        over = [r for r in self.runs.values() if r.state(now_s) == "finished" or now_s - r.last_heard_s > _ABANDONED_S]
-        if not over:
-            raise RefusedError(f"the collector already has its limit of {MAX_RUNS} live runs")
-        for rank in self.runs.pop(min(over, key=lambda run: run.last_heard_s).name).ranks.values():
-            self._forget(self._peers.get(rank.hello.stream))
+    def _forget(self, session: _Session | None) -> None:
+        if session is not None:
+            del self._sessions[session.peer], self._current[session.run.name, session.rank.hello.rank]
+            self._asking.discard(session)
+            self._held_up.pop(session, None)
 
-    def _forget(self, peer: bytes | None) -> None:
-        if peer is not None and (session := self._sessions.pop(peer, None)):
-            self._peers.pop(session.rank.hello.stream, None)
-            self._queries.pop(peer, None)
+    def _acknowledge(self, session: _Session) -> None:
+        rank = session.rank
+        window_bytes = _WINDOWS_BYTES // max(len(self._sessions), session.run.gatherer.world_size)
+        ack = m.Ack(rank.stored, rank.merged, max(rank.received, session.previewed), window_bytes)
+        self._replies[session.peer].append(ack)
+        if session in self._held_up:
+            self._held_up[session] = ack.merged
 
-    def _announce(self, run: Run, now_s: float) -> None:
+    def _watch(self, run: LiveRun, now_s: float) -> None:
+        failure = self.keeper.failure
+        run.watch(now_s, [failing_store(run.step_number, failure)] if failure else [])
+        self._ask_for_histogram(run)
+
+    def _announce(self, run: LiveRun, due_by_s: float, now_s: float) -> None:
         """Tells the lowest live rank and the rank that is named, so that a large job's log has each incident once."""
-        while run.log.unannounced:
-            incident = run.log.unannounced.pop(0)
-            _log.log(_LEVELS[incident.severity], "%s: %s", incident.severity, incident.message)
+        for entry, due_s in list(run.unannounced.items()):
+            incident = entry.incident
             if incident.severity != Severity.INFO:
                 self.last_alert_s = now_s
-            lowest = min(run.ranks, key=lambda index: (run.ranks[index].closed, index))
-            for index in {lowest, incident.rank} & run.ranks.keys():
-                if index is not None and (peer := self._peers.get(run.ranks[index].hello.stream)):
-                    self._replies[peer].append(m.Alert(incident))
+            if due_s > due_by_s:
+                continue
+            del run.unannounced[entry]
+            if entry.told != (incident.step, incident.rank):
+                entry.told = incident.step, incident.rank
+                _log.log(_LEVELS[incident.severity], "%s: %s", incident.severity, incident.message)
+                listening = (rank for rank in run.ranks.values() if (run.name, rank.hello.rank) in self._current)
+                lowest = min(listening, key=lambda rank: (rank.is_silent, rank.closed, rank.hello.rank), default=None)
+                for index in {lowest.hello.rank if lowest else None, incident.rank}:
+                    self._send(run, index, m.Alert(incident))
+            self._ask_for_histogram(run)
 
-    def _answer(self, peer: bytes, now_s: float) -> None:
-        number, deadline_s = self._queries[peer]
-        session = self._sessions[peer]
-        if now_s >= deadline_s or session.run.gatherer.has_released(session.rank):
-            del self._queries[peer]
-            session.run.check_waiting(session.rank, now_s)
-            self._announce(session.run, now_s)
-            self._replies[peer].append(m.Verdict(number, session.run.audit(), session.run.log.incidents))
+    def _ask_for_histogram(self, run: LiveRun) -> None:
+        wanted = next((one.wanted for one in run.log.open.values() if one.wanted and not one.histogram), None)
+        if wanted:
+            self._send(run, wanted[1], m.HistogramRequest(wanted[0]))
+
+    def _send(self, run: LiveRun, rank: int | None, message: m.Message) -> None:
+        if rank is not None and (session := self._current.get((run.name, rank))):
+            self._replies[session.peer].append(message)
+
+    def _answer(self, session: _Session) -> None:
+        self._asking.remove(session)
+        assert session.query is not None
+        self._acknowledge(session)
+        self._replies[session.peer].append(
+            m.Verdict(session.query.number, session.run.audit(), session.run.log.incidents)
+        )
 
     def _take_replies(self) -> Replies:
         replies, self._replies = self._replies, defaultdict(list)
@@ -175,5 +296,5 @@ def _check_hello(hello: m.Hello) -> None:
     if not 0 <= hello.rank < hello.world_size <= MAX_RANKS:
         raise RefusedError(f"rank {hello.rank} of {hello.world_size} is out of range (at most {MAX_RANKS} ranks)")
     texts = (hello.stream, hello.host, hello.library_version, hello.code, hello.framework)
-    if not 0 <= hello.acked <= MAX_STEP or not all(map(is_clean, texts)):
+    if not (0 <= hello.acked <= MAX_STEP and math.isfinite(hello.started_at_s) and all(map(is_clean, texts))):
         raise RefusedError("the greeting holds a value that is out of range")

@@ -1,50 +1,81 @@
 """The life of a run's incidents: findings open, extend and escalate them, and quiet steps close them."""
 
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 
 from gradvitals_collector.config import Config
 from gradvitals_collector.detectors.base import Finding
+from gradvitals_collector.histograms import Distribution
 from gradvitals_protocol.incidents import Incident, Kind, Severity
 
 QUIET_STEPS_TO_CLOSE = 20
 _KEPT_PER_SEVERITY = 100
 
+Key = tuple[Kind, str | int | None, bool]  # family or kind, cause, and silence
+
 
 @dataclass(slots=True, eq=False)
 class Entry:
+    number: int
     incident: Incident
     gravity: Severity  # the detector's, which the config may have changed in the incident
     last_seen_s: float  # by the collector's clock: an alert rule compares it with Prometheus's own
     is_silenced: bool  # it still absorbs its symptoms
     quiet_steps: int = 0
+    is_timed: bool = False
+    is_provisional: bool = False  # its step has not been merged, and the other ranks may know better
+    histogram: Distribution | None = None
+    wanted: tuple[str, int] | None = None  # the parameter whose histogram is asked for, and the rank that is asked
+    told: tuple[int, int | None] | None = None  # the step and the rank that the logs have heard
 
 
 class IncidentLog:
+    UNSTORED = ("_run", "_config", "news")
+
     def __init__(self, run: str, config: Config) -> None:
         self._run, self._config = run, config
         self.entries: list[Entry] = []
-        self.open: dict[tuple[Kind, Hashable, bool], Entry] = {}  # by family or kind, cause, and silence
+        self.open: dict[Key, Entry] = {}
         self.latest: dict[tuple[Kind, Severity], Entry] = {}
         self.counts: Counter[tuple[Kind, Severity]] = Counter()
-        self.unannounced: list[Incident] = []
+        self.news: list[Entry] = []  # opened or corrected
+        self.first_of_attempt = self._next_number = 0
         self._ever_critical: set[Kind] = set()
 
     @property
     def incidents(self) -> list[Incident]:
         return [entry.incident for entry in self.entries]
 
-    def has_open(self, kind: Kind, at_least: Severity) -> bool:
-        entries = self.open.items()
-        return bool(entries) and any(key[0] == kind and not at_least.outranks(entry.gravity) for key, entry in entries)
+    def begin_attempt(self) -> None:
+        self.open.clear()
+        self._ever_critical.clear()
+        self.first_of_attempt = self._next_number
 
-    def report(self, finding: Finding, step: int, now_s: float) -> None:
+    def relink(self) -> None:
+        """The store gives each of these its own copy of an entry."""
+        known = {entry.number: entry for entry in self.entries}
+        self.open = {key: known.setdefault(entry.number, entry) for key, entry in self.open.items()}
+        self.latest = {key: known.setdefault(entry.number, entry) for key, entry in self.latest.items()}
+
+    def has_open(self, kind: Kind, at_least: Severity, *, even_provisional: bool = False) -> bool:
+        """A provisional incident lies ahead of the steps that are being judged, so it explains nothing in them."""
+        return bool(self.open) and any(
+            key[0] == kind and not at_least.outranks(entry.gravity) and entry.is_provisional <= even_provisional
+            for key, entry in self.open.items()
+        )
+
+    def close_all_but(self, kinds: Collection[Kind]) -> None:
+        self.open = {key: entry for key, entry in self.open.items() if key[0] in kinds}
+
+    def report(self, finding: Finding, step: int, now_s: float, *, is_provisional: bool = False) -> Key:
         """Extends the open incident of that kind and cause. A graver finding takes it over, or else opens its own."""
         is_silenced = self._config.silences(finding.kind, self._run, finding.where)
         key = finding.family or finding.kind, finding.cause, is_silenced
         if (entry := self.open.get(key)) is None or finding.severity.outranks(entry.gravity):
-            is_symptom = any(self.has_open(kind, Severity.WARNING) for kind in finding.symptom_of)
+            is_symptom = any(
+                self.has_open(kind, Severity.WARNING, even_provisional=finding.is_timed) for kind in finding.symptom_of
+            )
             if not is_symptom and self._ever_critical.isdisjoint(finding.sequel_of):
                 if (
                     entry is not None
@@ -54,23 +85,39 @@ class IncidentLog:
                     finding = replace(finding, step=min(finding.step, entry.incident.step))
                     self.entries = [other for other in self.entries if other is not entry]
                 self.open[key] = self._open(finding, step, now_s, is_silenced=is_silenced)
-            return
+                self.open[key].is_provisional, self.open[key].is_timed = is_provisional, finding.is_timed
+            return key
         known = entry.incident
         last_step = max(step, known.last_step)
         if finding.severity == Severity.INFO != entry.gravity and entry.quiet_steps > 1:
-            return  # once the trouble has let up, a scaler's routine skips must not keep its page alive
-        if finding.corrects and finding.severity == entry.gravity and _says_more(finding, known):
-            entry.incident = self._incident(finding, last_step)
-            self.unannounced += [] if is_silenced else [entry.incident]
-        else:
+            return key  # once the trouble has let up, a scaler's routine skips must not keep its page alive
+        knows_better = (entry.is_provisional and finding.step <= known.step) or (
+            finding.corrects and not is_provisional and _says_more(finding, known)
+        )
+        if knows_better and finding.severity == entry.gravity:
+            if entry.is_provisional and entry in self.entries:  # it takes its turn, after those of the steps before it
+                self.entries.append(self.entries.pop(self.entries.index(entry)))
+            entry.incident, entry.is_provisional = self._incident(finding, last_step), is_provisional
+            self.news += [] if is_silenced else [entry]
+        elif last_step != known.last_step:
             entry.incident = replace(known, last_step=last_step)
         entry.last_seen_s, entry.quiet_steps = now_s, 0
+        return key
 
-    def begin_steps(self, count: int) -> None:
+    def report_timed(self, findings: Iterable[Finding], step: int, now_s: float) -> None:
+        """All that a clock now finds. The incidents that it opened before, and does not find now, close."""
+        keys = [self.report(finding, step, now_s) for finding in findings]
         for key, entry in list(self.open.items()):
-            entry.quiet_steps += count
-            if entry.quiet_steps > QUIET_STEPS_TO_CLOSE:
+            if entry.is_timed and key not in keys:
                 del self.open[key]
+
+    def begin_steps(self, count: int, unjudged: Collection[Kind] = ()) -> None:
+        """Steps that say nothing of a kind do not count toward closing it."""
+        for key, entry in list(self.open.items()):
+            if not (entry.is_timed or key[0] in unjudged):
+                entry.quiet_steps += count
+                if entry.quiet_steps > QUIET_STEPS_TO_CLOSE:
+                    del self.open[key]
 
     def _incident(self, finding: Finding, last_step: int) -> Incident:
         return Incident(
@@ -85,7 +132,8 @@ class IncidentLog:
         )
 
     def _open(self, finding: Finding, step: int, now_s: float, *, is_silenced: bool) -> Entry:
-        entry = Entry(self._incident(finding, step), finding.severity, now_s, is_silenced)
+        entry = Entry(self._next_number, self._incident(finding, step), finding.severity, now_s, is_silenced)
+        self._next_number += 1
         if finding.severity == Severity.CRITICAL:
             self._ever_critical.add(finding.kind)
         if not is_silenced:
@@ -93,7 +141,7 @@ class IncidentLog:
             self.latest[finding.kind, severity] = entry
             self.counts[finding.kind, severity] += 1
             self.entries.append(entry)
-            self.unannounced.append(entry.incident)
+            self.news.append(entry)
             peers = [i for i, other in enumerate(self.entries) if other.incident.severity == severity]
             if len(peers) > _KEPT_PER_SEVERITY:
                 del self.entries[peers[1]]  # the very first often explains the rest

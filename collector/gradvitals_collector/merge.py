@@ -5,122 +5,117 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from gradvitals_collector.alignment import Alignment, Mask, compare_replicas, has_non_finite
-from gradvitals_collector.intake import RankStep, States, count_of
-from gradvitals_kernels import Summaries, TensorSummary, summarize
-from gradvitals_kernels.formats import Table
-from gradvitals_protocol.messages import EXCLUDED, MISSING, UNOBSERVED, Facts
+from gradvitals_collector.alignment import Alignment, Mask, compare_replicas
+from gradvitals_collector.figures import Figures, States
+from gradvitals_collector.intake import RankStep, count_of
+from gradvitals_kernels import Summaries, summarize
+from gradvitals_kernels.formats import Integers, Table
+from gradvitals_kernels.ranks import merge_chosen
+from gradvitals_protocol.messages import EXCLUDED, MISSING, UNOBSERVED, Facts, Layout
 
 
-@dataclass(slots=True)
-class MergedStep:
-    """Each mask has an entry for each name."""
+@dataclass(slots=True, eq=False)
+class MergedStep(Figures):
+    """With what each rank said."""
 
-    facts: Facts
     alignment: Alignment
     parts: dict[int, RankStep]  # by rank
-    absent_ranks: int
     rows: Table  # every rank's, as the alignment numbers them
     row_states: States
-    states: States
-    summaries: Summaries
     disputed: Mask  # replicas disagree
-    unobserved: Mask  # on one rank or more
     short: Mask  # of a shard, or of a term of a sum
-    unknown: Mask  # disputed, short, or of conflicting shapes or dtypes
-    total: TensorSummary | None = None  # None where the global figures are unknown
-    is_non_finite: bool = False  # a gradient, or the loss
-    is_incomplete: bool = False
-
-    @property
-    def names(self) -> list[str]:
-        return self.alignment.names
-
-    @property
-    def non_finite(self) -> Mask:
-        return has_non_finite(self.summaries.table)
-
-    @property
-    def is_applied(self) -> bool:
-        return not (self.facts.skipped or self.facts.repaired)
-
-    @property
-    def applied_norm(self) -> float | None:
-        factor = self.facts.clip_factor if self.facts.clipped else 1.0
-        if self.total is None or factor is None or not self.is_applied or not self.total.is_finite:
-            return None
-        return self.total.norm * factor
 
 
 class Merger:
     """Keeps the last alignment, which holds for as long as the ranks and their layouts do."""
 
     def __init__(self) -> None:
-        self._alignment = Alignment({})
+        self._align({})
+
+    def _align(self, layouts: dict[int, Layout]) -> None:
+        self._alignment = Alignment(layouts)
+        self._none = np.zeros(len(self._alignment.names), bool)
 
     def merge(self, parts: dict[int, RankStep], world_size: int) -> MergedStep:
-        parts = dict(sorted(parts.items()))
+        parts = dict(sorted(parts.items())) if len(parts) > 1 else parts
         if (layouts := {rank: part.layout for rank, part in parts.items()}) != self._alignment.layouts:
-            self._alignment = Alignment(layouts)
-        absent_ranks = max(world_size - len(parts), 0)
-        step = (_take_alone if self._alignment.is_plain else _merge_rows)(parts, self._alignment, absent_ranks)
-        total, unobserved = step.summaries.total(), count_of(UNOBSERVED, step.row_states)
-        step.is_non_finite = not (total.is_finite and math.isfinite(step.facts.loss or 0))
-        step.is_incomplete = bool(absent_ranks or unobserved or np.count_nonzero(step.short))
-        observed = total.size or (count_of(MISSING, step.states) and not unobserved)
-        all_named = not absent_ranks or all(layout.whole for layout in layouts.values())
-        if observed and all_named and not np.count_nonzero(step.unknown):
-            step.total = total
-        return step
+            self._align(layouts)
+        aligned, absent_ranks = self._alignment, max(world_size - len(parts), 0)
+        if aligned.is_plain:  # what `_merge_rows` gives for one rank with plain tensors, in a tenth of the time
+            [part] = parts.values()
+            facts, summaries, rows = part.facts, part.summaries, part.summaries.table
+            states = row_states = part.states
+            disputed = short = unknown = unobserved = self._none
+            if unread := count_of(UNOBSERVED, states):
+                unobserved = states == UNOBSERVED
+            is_short = is_unknown = False
+        else:
+            rows = np.concatenate([part.summaries.table for part in parts.values()])
+            row_states = np.concatenate([part.states for part in parts.values()])
+            states, summaries, unobserved, disputed, short = _merge_rows(parts, aligned, rows, row_states, absent_ranks)
+            unknown = disputed | short | (aligned.has_conflicting_forms & (states >= 0))
+            unread, is_short, is_unknown = (bool(np.count_nonzero(mask)) for mask in (unobserved, short, unknown))
+            facts = _merge_facts(list(parts.values()))
+        total = summaries.total()
+        observed = total.size or (count_of(MISSING, states) and not unread)
+        is_known = observed and not is_unknown and (aligned.is_whole or not absent_ranks)
+        return MergedStep(
+            *(facts, aligned.names, aligned.is_matrix, states, summaries, unobserved, unknown, absent_ranks),
+            total if is_known else None,
+            not (total.is_finite and math.isfinite(facts.loss or 0)),
+            bool(absent_ranks or unread or is_short),
+            *(False, None, aligned, parts, rows, row_states, disputed, short),
+        )
 
 
-def _take_alone(parts: dict[int, RankStep], alignment: Alignment, absent_ranks: int) -> MergedStep:
-    """What `_merge_rows` gives for one rank with plain tensors, in a tenth of the time."""
-    [part] = parts.values()
-    none, unobserved = np.zeros(len(part.states), bool), part.states == UNOBSERVED
-    readings = part.summaries.table, part.states, part.states, part.summaries
-    return MergedStep(part.facts, alignment, parts, absent_ranks, *readings, none, unobserved, none, none)
+def _merge_rows(
+    parts: dict[int, RankStep], aligned: Alignment, rows: Table, row_states: States, absent_ranks: int
+) -> tuple[States, Summaries, Mask, Mask, Mask]:
+    """Each name's state and summary, and whether it is unobserved, disputed and short."""
+    unsummed = aligned.any_by_name(_sum_terms(parts, aligned, rows, row_states))
+    is_all_present = row_states.min(initial=0) >= 0
+    sets = aligned.piece if is_all_present else np.where(row_states >= 0, aligned.piece, -1)
+    speakers, differing = compare_replicas(rows, sets, len(aligned.name_of_piece))
+    summaries = Summaries(merge_chosen(rows, speakers, aligned.first_piece))
 
+    states, unobserved = np.full(len(aligned.names), EXCLUDED, np.int8), np.zeros(len(aligned.names), bool)
+    too_few = aligned.lacks_a_shard
+    if not is_all_present:
+        unobserved = aligned.any_by_name(unread := row_states == UNOBSERVED)
+        states[aligned.any_by_name(row_states == MISSING)] = MISSING
+        states[unobserved] = UNOBSERVED
+        if unobserved.any():
+            read = aligned.name_of_piece[np.unique(aligned.piece[~unread])]
+            too_few = np.bincount(read, minlength=len(states)) < aligned.shards
+    speaker = np.maximum.reduceat(speakers, aligned.first_piece[:-1]) if len(states) else speakers
+    states = np.where(speaker >= 0, row_states[speaker], states)
 
-def _merge_rows(parts: dict[int, RankStep], aligned: Alignment, absent_ranks: int) -> MergedStep:
-    rows = np.concatenate([part.summaries.table for part in parts.values()])
-    row_states = np.concatenate([part.states for part in parts.values()])
-    present, unread = np.flatnonzero(row_states >= 0), row_states == UNOBSERVED
-    states = np.full(len(aligned.names), EXCLUDED, np.int8)
-    for these in (row_states == MISSING, unread, present):  # each outweighs those before it
-        states[aligned.name[these]] = row_states[these]
-
-    unsummed = aligned.any_by_name(np.array(_sum_terms(parts, aligned, rows, row_states), np.int64))
-    speakers, differing = compare_replicas(rows[present], aligned.piece[present])
-    speakers = present[speakers]
-    summaries = Summaries(rows[speakers]).merge_by(aligned.name[speakers], len(states))
-
-    unobserved = aligned.any_by_name(unread)
-    too_few = aligned.distinct_by_name(np.flatnonzero(~unread), aligned.piece) < aligned.shards
     short = too_few | unsummed | (aligned.split_by_hand & (unobserved | bool(absent_ranks)))
     short &= (states >= 0) | (states == MISSING)
-    disputed = aligned.any_by_name(present[differing]) & ~unsummed
-    unknown = disputed | short | (aligned.has_conflicting_forms & (states >= 0))
-    readings = rows, row_states, states, summaries
-    facts = _merge_facts(list(parts.values()))
-    return MergedStep(facts, aligned, parts, absent_ranks, *readings, disputed, unobserved, short, unknown)
+    return states, summaries, unobserved, aligned.any_by_name(differing) & ~unsummed, short
 
 
-def _sum_terms(parts: dict[int, RankStep], aligned: Alignment, rows: Table, row_states: States) -> list[int]:
+def _sum_terms(parts: dict[int, RankStep], aligned: Alignment, rows: Table, row_states: States) -> Integers:
     """Gives each row of a sum that the ranks have yet to make the figures of that sum. Returns those that it cannot."""
-    sums: dict[int, dict[int, Table | None]] = {}  # by piece, then by term
-    values = {rank: iter(part.terms) for rank, part in parts.items()}
-    for row, place in aligned.terms.items():
-        sums.setdefault(aligned.piece[row], {}).setdefault(place.term, next(values[aligned.rank[row]], None))
     unsummed = []
-    for row, place in aligned.terms.items():
-        terms = [term for term in sums[aligned.piece[row]].values() if term is not None and len(term)]
-        if len(terms) == place.terms and len(set(map(len, terms))) == 1:
-            with np.errstate(all="ignore"):
-                rows[row] = summarize([np.sum(terms, axis=0)]).table[0]
-        elif row_states[row] >= 0:
-            unsummed.append(row)
-    return unsummed
+    if aligned.terms:
+        sums: dict[int, dict[int, Table | None]] = {}  # by piece, then by term
+        members: dict[int, list[int]] = {}
+        values = {rank: iter(part.terms) for rank, part in parts.items()}
+        holders = aligned.ranks_of(listed := np.array(list(aligned.terms))).tolist()
+        for (row, place), rank, piece in zip(
+            aligned.terms.items(), holders, aligned.piece[listed].tolist(), strict=True
+        ):
+            sums.setdefault(piece, {}).setdefault(place.term, next(values[rank], None))
+            members.setdefault(piece, []).append(row)
+        for piece, own_rows in members.items():
+            terms = [term for term in sums[piece].values() if term is not None and len(term)]
+            if len(terms) == aligned.terms[own_rows[0]].terms and len(set(map(len, terms))) == 1:
+                with np.errstate(all="ignore"):
+                    rows[own_rows] = summarize([np.sum(terms, axis=0)]).table[0]
+            else:
+                unsummed += [row for row in own_rows if row_states[row] >= 0]
+    return np.array(unsummed, np.int64)
 
 
 def _merge_facts(parts: list[RankStep]) -> Facts:
@@ -129,7 +124,7 @@ def _merge_facts(parts: list[RankStep]) -> Facts:
     factors = [one.clip_factor for one in facts if one.clipped]
     forward = {one.forward_finite for one in facts}
     # A scaler may skip on the rank that holds the overflow and nowhere else, and that is enough.
-    deciders = [part.facts for part in parts if has_non_finite(part.summaries.table).any()] or facts
+    deciders = [part.facts for part in parts if not part.is_finite] or facts
     skipped = all(one.skipped for one in deciders)
     return replace(
         facts[0],

@@ -1,16 +1,17 @@
 """The Prometheus metrics, built at scrape time. A figure that is unknown has no sample, never a zero."""
 
-import math
 import statistics
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from gradvitals_collector.hub import Hub
 from gradvitals_collector.run import Run
-from gradvitals_collector.samples import Output
+from gradvitals_collector.samples import Outputs
+from gradvitals_kernels.formats import Table
 from gradvitals_protocol.incidents import Kind, Severity
 
 Samples = Iterable[tuple[tuple[str, ...], float | None]]
@@ -42,10 +43,10 @@ def _fact(name: str, help: str, field: str) -> Family:
     return _single(name, help, lambda run: getattr(run.last.facts, field) if run.last else None)
 
 
-def _worst(name: str, help: str, read: Callable[[Output], float | None], pick: Any = max) -> Family:
+def _worst(name: str, help: str, read: Callable[[Outputs], Table], pick: Any = np.max) -> Family:
     def worst(run: Run) -> float | None:
-        values = map(read, run.samples.outputs.values())
-        return pick((value for value in values if value is not None and not math.isnan(value)), default=None)  # type: ignore[no-any-return]
+        values = read(run.samples.outputs)
+        return float(pick(known)) if len(known := values[~np.isnan(values)]) else None
 
     return _single(name, f"{help}, at the last sample.", worst)
 
@@ -75,10 +76,12 @@ FAMILIES = (
     _rolling("gradient_norm_average", "Moving average of the finite norms, with momentum 0.95.", "avg_norm"),
     _rolling("gradient_norm_stddev", "Sample standard deviation of the last 100 finite norms.", "std_norm"),
     _rolling("gradient_norm_threshold", "Twice the median of the last 100 finite norms.", "adaptive_threshold"),
-    _worst("activation_abs_max", "Largest magnitude in any module's output", lambda output: output.figures.abs_max),
-    _worst("pinned_ratio", "Largest pinned share of a tanh, sigmoid or softmax", lambda one: one.figures.pinned_share),
-    _worst("dead_units_ratio", "Largest dead share of a ReLU's units", lambda output: output.figures.dead_share),
-    _worst("float16_headroom_ratio", "Least growth that overflows a float16 output", lambda one: one.headroom, min),
+    _worst("activation_abs_max", "Largest magnitude in any module's output", lambda one: one.column("abs_max")),
+    _worst(
+        "pinned_ratio", "Largest pinned share of a tanh, sigmoid or softmax", lambda one: one.column("pinned_share")
+    ),
+    _worst("dead_units_ratio", "Largest dead share of a ReLU's units", lambda one: one.column("dead_share")),
+    _worst("float16_headroom_ratio", "Least growth that overflows a float16 output", Outputs.headrooms, np.min),
     _single(
         "update_ratio",
         "Median over parameters of the update's norm over the weights' norm, from a sample of their values.",
@@ -93,6 +96,7 @@ FAMILIES = (
     _count("edited_steps_total", "Steps read only after the loop had edited their gradients.", "edited"),
     _count("unknown_steps_total", "Steps merged whose global norm is unknown.", "unknown"),
     _count("incomplete_steps_total", "Steps merged without one of their ranks, shards or gradients.", "incomplete"),
+    _count("thin_steps_total", "Steps of which a full outbox kept only the totals.", "thin"),
     _count("dropped_steps_total", "Steps of any rank that never arrived.", "dropped"),
     _count("unobserved_gradients_total", "Gradients that an agent could not read.", "unobserved"),
     Family(
@@ -134,24 +138,38 @@ FAMILIES = (
 )
 
 
+_OF_THE_COLLECTOR: tuple[tuple[str, str, Callable[[Hub], float]], ...] = (
+    ("rejected_messages_total", "Malformed or refused messages.", lambda hub: hub.rejected_messages),
+    ("connected_ranks", "Ranks of all runs that are connected.", lambda hub: hub.peers),
+    ("connected_ranks_limit", "Ranks that the limit on open files allows.", lambda hub: hub.most_peers),
+    ("store_writable", "0 while checkpoints fail, as on a full disk.", lambda hub: hub.keeper.failure is None),
+    ("store_size_bytes", "Space in use in the store.", lambda hub: hub.keeper.size_bytes),
+    (
+        "store_last_error_timestamp_seconds",
+        "When the store last failed or was found damaged, or 0.",
+        lambda hub: hub.keeper.last_error_s or 0,
+    ),
+)
+
+
 class Snapshot:
     """The hub's metrics at one moment, so that rendering them holds no lock."""
 
     def __init__(self, hub: Hub) -> None:
         self._metrics = [_build(family, hub.runs.values()) for family in FAMILIES]
-        self._metrics.append(
-            CounterMetricFamily(
-                "gradvitals_rejected_messages_total", "Malformed or refused messages.", hub.rejected_messages
-            )
-        )
+        for name, help, read in _OF_THE_COLLECTOR:
+            self._metrics.append(_kind_of(name)(f"gradvitals_{name}", help, read(hub)))
 
     def collect(self) -> Iterator[Metric]:
         return iter(self._metrics)
 
 
+def _kind_of(name: str) -> type[CounterMetricFamily | GaugeMetricFamily]:
+    return CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+
+
 def _build(family: Family, runs: Iterable[Run]) -> Metric:
-    kind = CounterMetricFamily if family.name.endswith("_total") else GaugeMetricFamily
-    metric = kind(f"gradvitals_{family.name}", family.help, labels=("run", *family.labels))
+    metric = _kind_of(family.name)(f"gradvitals_{family.name}", family.help, labels=("run", *family.labels))
     for run in runs:
         for labels, value in family.samples(run):
             if value is not None:

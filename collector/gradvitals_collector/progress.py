@@ -2,7 +2,7 @@
 
 import math
 
-from gradvitals_collector.merge import MergedStep
+from gradvitals_collector.figures import Figures
 
 
 class Progress:
@@ -12,7 +12,7 @@ class Progress:
         self.loss_share = self.norm_share = 1.0
         self._first_loss = self._first_norm = 0.0
 
-    def observe(self, step: MergedStep) -> None:
+    def observe(self, step: Figures) -> None:
         if (loss := step.facts.loss) is not None and math.isfinite(loss):
             self._first_loss = self._first_loss or abs(loss)
             self.loss_share = abs(loss) / self._first_loss if self._first_loss else 1.0

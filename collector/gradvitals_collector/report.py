@@ -5,7 +5,8 @@ import json
 import math
 from typing import Any
 
-from gradvitals_collector.merge import MergedStep
+from gradvitals_collector.figures import Figures
+from gradvitals_collector.incident_log import Entry
 from gradvitals_collector.run import Run
 from gradvitals_collector.samples import Output
 
@@ -23,7 +24,9 @@ def report(run: Run, now_s: float) -> dict[str, Any]:
         "summary": dataclasses.asdict(run.monitor.summary()),
         "audit": run.audit().to_dict(),
         "parameters": _parameters(run.last) if run.last else {},
-        "incidents": [dataclasses.asdict(incident) for incident in run.log.incidents],
+        "incidents": [_incident(entry) for entry in run.log.entries],
+        "ending": run.ending,
+        "steps": run.counts["steps"],
         "activations": {name: _activation(output, run.samples.step) for name, output in run.samples.outputs.items()},
         "update_ratios": dict(run.samples.update_ratios),
         "skip_rate": run.skip_rate,
@@ -31,7 +34,11 @@ def report(run: Run, now_s: float) -> dict[str, Any]:
     }
 
 
-def _parameters(step: MergedStep) -> dict[str, dict[str, float | None]]:
+def _incident(entry: Entry) -> dict[str, Any]:
+    return dataclasses.asdict(entry.incident) | {"histogram": entry.histogram and dataclasses.asdict(entry.histogram)}
+
+
+def _parameters(step: Figures) -> dict[str, dict[str, float | None]]:
     return {
         name: {figure: None if unknown else getattr(summary, figure) for figure in _FIGURES}
         for name, state, summary, unknown in zip(step.names, step.states, step.summaries, step.unknown, strict=True)
@@ -52,7 +59,7 @@ def _activation(output: Output, step: int | None) -> dict[str, Any]:
     } | {name: None if math.isnan(share) else share for name, share in shares.items()}
 
 
-def _last_step(step: MergedStep) -> dict[str, Any]:
+def _last_step(step: Figures) -> dict[str, Any]:
     return {name: getattr(step.facts, name) for name in _FACTS} | {
         "norm": step.total.norm if step.total else None,
         "applied_norm": step.applied_norm,
@@ -64,7 +71,10 @@ def _last_step(step: MergedStep) -> dict[str, Any]:
 
 def to_json(value: Any) -> str:
     """Strict JSON: non-finite numbers become the strings "NaN", "Infinity" and "-Infinity"."""
-    return json.dumps(_spelled_out(value), allow_nan=False)
+    try:
+        return json.dumps(value, allow_nan=False)
+    except ValueError:
+        return json.dumps(_spelled_out(value), allow_nan=False)
 
 
 def _spelled_out(value: Any) -> Any:

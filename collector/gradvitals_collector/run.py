@@ -1,61 +1,67 @@
-"""Everything that the collector knows about one run. Time is an argument."""
+"""What the collector makes of one run's merged steps. Time is an argument."""
 
-import math
 from collections import Counter, deque
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from types import SimpleNamespace
+from typing import Any
 
 from gradvitals_collector.auditor import Auditor
+from gradvitals_collector.blame import cause_of
 from gradvitals_collector.config import Config
-from gradvitals_collector.detectors import DETECTORS
-from gradvitals_collector.detectors.monitoring_gap import lost_steps
-from gradvitals_collector.detectors.non_finite import NonFinite
+from gradvitals_collector.detectors import DETECTORS, READ_RANKS
+from gradvitals_collector.detectors.base import Finding
+from gradvitals_collector.detectors.monitoring_gap import thin_steps
+from gradvitals_collector.figures import Figures
+from gradvitals_collector.frozen import freeze, restore, thaw
 from gradvitals_collector.gather import Gatherer, Rank
-from gradvitals_collector.incident_log import IncidentLog
-from gradvitals_collector.intake import RankStep, count_of
-from gradvitals_collector.merge import MergedStep, Merger
+from gradvitals_collector.histograms import Distribution, offender, shows
+from gradvitals_collector.history import History
+from gradvitals_collector.incident_log import Entry, IncidentLog
+from gradvitals_collector.intake import RankStep
+from gradvitals_collector.merge import MergedStep
 from gradvitals_collector.progress import Progress
+from gradvitals_collector.recorder import Recorded, Recorder
 from gradvitals_collector.samples import Samples
 from gradvitals_kernels import GradientMonitor, GradientStatistics
 from gradvitals_protocol.audit import RuntimeAudit
 from gradvitals_protocol.incidents import Kind, Severity
-from gradvitals_protocol.limits import MAX_RANKS
-from gradvitals_protocol.messages import UNOBSERVED, Hello
+from gradvitals_protocol.messages import Ending
 
 _SHORTEST_STALL_S = 60.0
-
-
-class RefusedError(Exception):
-    """A stream cannot join; the message goes to its training log."""
-
-
-class SupersededError(RefusedError):
-    pass
+_WAIT_FOR_BLAME_S = 2.0  # before a log hears of a NaN that only some ranks have reported
+_SEEN_IN_TOTALS = {Kind.NON_FINITE, Kind.LOSS_SCALE_COLLAPSE, Kind.LOSS_SPIKE, Kind.EXPLODING_GRADIENTS}
+_NOT_SEEN_IN_TOTALS = frozenset(Kind) - _SEEN_IN_TOTALS
 
 
 class Run:
     """The history outlives a restart under the same name. Ranks, detectors and the audit belong to one attempt."""
 
-    def __init__(self, name: str, world_size: int, now_s: float, config: Config) -> None:
+    UNSTORED: tuple[str, ...] = ("name", "config", "history", "unannounced", "is_urgent", "_checks")
+
+    def __init__(self, name: str, world_size: int, config: Config) -> None:
         self.name, self.config = name, config
-        self.statistics = GradientStatistics()
-        self.monitor = GradientMonitor()
-        self.log = IncidentLog(name, config)
+        self.statistics, self.monitor = GradientStatistics(), GradientMonitor()
+        self.log, self.recorder, self.history = IncidentLog(name, config), Recorder(), History()
+        self.unannounced: dict[Entry, float] = {}  # each with the time to announce it
+        self.is_urgent = False  # an incident is not yet stored
         self.counts: Counter[str] = Counter()
         self._recent_skips: deque[bool] = deque(maxlen=100)
-        self.last_heard_s = now_s
-        self._superseded: deque[str] = deque(maxlen=MAX_RANKS)
-        self._merger, self._merger_out_of_turn = Merger(), Merger()
-        self._begin_attempt(Gatherer(world_size), now_s)
+        self.begin_attempt(Gatherer(world_size))
 
-    def _begin_attempt(self, gatherer: Gatherer, now_s: float) -> None:
+    def begin_attempt(self, gatherer: Gatherer) -> None:
+        self.counts["attempts"] += 1
         self.gatherer = gatherer
-        self.auditor, self.samples = Auditor(), Samples(self.config)
-        self.progress = Progress()
-        self.last: MergedStep | None = None
+        self.auditor, self.samples, self.progress = Auditor(), Samples(self.config), Progress()
+        self.last: Figures | None = None
         self.last_clean_step: int | None = None
-        self._detectors = [make() for make in DETECTORS]
-        self._last_step_s, self._longest_pause_s = now_s, 0.0
-        self.log.open.clear()
+        self.detectors = SimpleNamespace(**{make.__name__: make() for make in DETECTORS})
+        self._checks: list[tuple[Any, bool]] = [
+            (one.check, type(one) in READ_RANKS) for one in vars(self.detectors).values()
+        ]
+        self.longest_pause_s = self._last_step_s = 0.0
+        self._histograms: deque[Distribution] = deque(maxlen=8)
+        self.log.begin_attempt()
+        self.recorder.begin_attempt()
         for rank in gatherer.ranks.values():
             self.auditor.meet(rank.hello)
 
@@ -64,8 +70,20 @@ class Run:
         return self.gatherer.ranks
 
     @property
+    def step_number(self) -> int:
+        return self.last.facts.step if self.last else 0
+
+    @property
     def skip_rate(self) -> float | None:
         return sum(self._recent_skips) / len(self._recent_skips) if self._recent_skips else None
+
+    @property
+    def ending(self) -> str | None:
+        """None while any rank is alive, and then the worst of their endings."""
+        if not all(rank.closed or rank.is_silent for rank in self.ranks.values()):
+            return None
+        endings = {rank.ending or "silent" for rank in self.ranks.values()}
+        return next((one for one in (Ending.INTERRUPTED, Ending.CRASHED, "silent") if one in endings), Ending.CLEAN)
 
     def is_open(self, kind: Kind) -> bool:
         return self.log.has_open(kind, Severity.WARNING)
@@ -74,98 +92,120 @@ class Run:
         return self.log.has_open(kind, Severity.CRITICAL)
 
     def state(self, now_s: float) -> str:
-        if all(rank.closed for rank in self.ranks.values()):
-            return "finished"
-        stalled = now_s - self._last_step_s > max(_SHORTEST_STALL_S, 3 * self._longest_pause_s)
-        return "stalled" if stalled else "running"
+        if ending := self.ending:
+            return "finished" if ending in (Ending.CLEAN, Ending.INTERRUPTED) else "stalled"
+        idle_s = min(rank.idle_s + now_s - rank.last_heard_s for rank in self.ranks.values() if not rank.closed)
+        return "stalled" if idle_s > max(_SHORTEST_STALL_S, 3 * self.longest_pause_s) else "running"
 
     def audit(self) -> RuntimeAudit:
         return self.auditor.audit(self.last, self.samples.saturating)
 
-    def join(self, hello: Hello, now_s: float) -> Rank:
-        """A new attempt begins with a new stream for a rank that is taken, or for one beyond a world that has run."""
-        holder = self.ranks.get(hello.rank)
-        if holder is not None and holder.hello.stream == hello.stream:
-            return holder
-        if hello.stream in self._superseded or (holder and hello.started_at_s < holder.hello.started_at_s):
-            raise SupersededError(f"a later process has taken over the run name {self.name!r}")
-        if holder is not None or (hello.rank >= self.gatherer.world_size and self.last is not None):
-            self._restart(hello, holder.last_heard_s if holder else math.inf, now_s)
-        self.gatherer.world_size = max(self.gatherer.world_size, hello.world_size)
-        self.auditor.meet(hello)
-        rank = self.gatherer.ranks[hello.rank] = Rank(hello, hello.acked, now_s, now_s)
-        return rank
+    def apply(
+        self, step: Figures, now_s: float, unjudged: Iterable[Kind] = (), replayed: Recorded | None = None
+    ) -> None:
+        """A step that is `replayed` brings what was read from its ranks."""
+        facts, samples, log = step.facts, self.samples, self.log
+        baselines = self._baselines() if self.recorder.needs_key else None
+        samples.is_new, parts = False, step.parts if isinstance(step, MergedStep) else {}
+        if isinstance(step, MergedStep):
+            samples.observe(step)
+            if step.is_non_finite or facts.skipped:
+                step.cause = cause_of(step, self.ranks)
+        elif replayed is not None:
+            samples.epsilon = replayed.epsilon
+            if replayed.outputs is not None:
+                samples.take(replayed.outputs, facts.step)
+        self.last = step.without_ranks()
+        self._count(step, facts.time_s or now_s)
+        self.auditor.observe(step)
+        self.progress.observe(step)
 
-    def _restart(self, hello: Hello, old_attempt_ended_s: float, now_s: float) -> None:
-        """A rank of the new launch may have come first, and found its own place in the old attempt empty."""
-        gatherer = Gatherer(hello.world_size)
-        for rank in list(self.ranks.values()):
-            if rank.joined_s > old_attempt_ended_s and rank.hello.world_size == hello.world_size and not rank.closed:
-                self.gatherer.hand_over(rank, gatherer)
-        self.advance(now_s, everything=True)
-        self._superseded.extend(rank.hello.stream for rank in self.ranks.values())
-        self._begin_attempt(gatherer, now_s)
+        outputs = samples.outputs if samples.is_new else None
+        attempt, earlier = self.counts["attempts"], self.recorder.take_loose()
+        recorded = Recorded(
+            self.recorder.position, attempt, self.last, samples.epsilon, outputs, earlier, [], baselines
+        )
+        if log.open:
+            log.begin_steps(1, {*unjudged, *(_NOT_SEEN_IN_TOTALS if step.is_thin else ())})
+        if step.is_thin:
+            log.report(thin_steps(facts.step), facts.step, now_s)
+        for finding in replayed.findings if replayed else ():
+            log.report(finding, facts.step, now_s)
+        for check, reads_ranks in self._checks:
+            if parts or not reads_ranks:
+                for finding in check(step if reads_ranks else self.last, self):
+                    log.report(finding, facts.step, now_s)
+                    recorded.findings += [finding] * reads_ranks
+        if not step.is_non_finite and (step.total is not None or not step.is_incomplete):
+            self.last_clean_step = facts.step
+        self.recorder.add(recorded)
+        if log.news or any(part.histogram for part in parts.values()):
+            self.follow_up(now_s, parts)
 
-    def add(self, rank: Rank, part: RankStep, now_s: float) -> None:
-        """Applies a step once, however often it is sent."""
-        if part.sequence <= rank.acked:
-            return
-        self.account_for(rank, part.sequence - 1, now_s, next_step=part.facts.step)
-        rank.acked = part.sequence
-        self.counts["raw" if part.raw else "summary"] += 1
-        self.counts["unobserved"] += count_of(UNOBSERVED, part.states)
-        if not self.gatherer.add(rank, part, now_s):
-            self._check_out_of_turn({rank.hello.rank: part}, now_s)
-        elif self.gatherer.is_full(rank.position):
-            self.advance(now_s)
+    def report(self, finding: Finding, step: int, now_s: float) -> None:
+        """For what is found between steps."""
+        self.log.report(finding, step, now_s)
+        self.recorder.add_loose(finding)
+        self.follow_up(now_s, {})
 
-    def account_for(self, rank: Rank, sequence: int, now_s: float, next_step: int = 0) -> None:
-        """Counts as lost whatever has not come of the rank's steps up to `sequence`."""
-        if (lost := sequence - rank.acked) > 0:
-            rank.acked = sequence
-            self.counts["dropped"] += lost
-            step = rank.position[1] + 1 or max(next_step - lost, 0)
-            self.log.report(lost_steps(lost, rank.hello.rank, step), step + lost - 1, now_s)
+    def follow_up(self, now_s: float, parts: Mapping[int, RankStep]) -> None:
+        """Secures the evidence of each new incident, and queues its announcement."""
+        news, self.log.news = self.log.news, []
+        sent = [part.histogram for part in parts.values() if part.histogram]
+        for entry in [entry for entry in self.log.entries[-20:] if entry.incident.severity != Severity.INFO]:
+            if entry in news or entry.histogram is None:
+                fitting = [one for one in (*self._histograms, *sent) if _is_evidence(one, entry)]
+                is_blamed = lambda one, rank=entry.incident.rank: one.rank == rank  # noqa: E731
+                entry.histogram = next(filter(is_blamed, fitting), None) or entry.histogram or next(iter(fitting), None)
+            if entry in news:
+                self.is_urgent = True
+                self.recorder.keep()
+                if entry.histogram is None and self.last is not None:
+                    entry.wanted = _wanted(entry, self.last, parts)
+        self._histograms.extend(sent[:1])
+        for entry in news:
+            self.unannounced[entry] = now_s + _WAIT_FOR_BLAME_S * entry.is_provisional
 
-    def advance(self, now_s: float, *, everything: bool = False) -> None:
-        for parts in self.gatherer.release(math.inf if everything else now_s):
-            self.apply(self._merger.merge(parts, self.gatherer.world_size), now_s)
+    def resume(self, baselines: bytes) -> None:
+        """Takes up the detectors' state from a key step of a recording."""
+        state = thaw(baselines)
+        self.log.close_all_but(state.pop("open"))
+        self.samples.take(state.pop("outputs"), None)
+        restore(self, state)
 
-    def check_waiting(self, rank: Rank, now_s: float) -> None:
-        """A verdict that cannot wait for the other ranks must still know of this one's NaN."""
-        for parts in self.gatherer.waiting_for(rank):
-            self._check_out_of_turn(parts, now_s)
+    def _baselines(self) -> bytes:
+        detectors = {name: one for name, one in vars(self.detectors).items() if type(one) not in READ_RANKS}
+        state = {"detectors": SimpleNamespace(**detectors), "progress": self.progress, "outputs": self.samples.outputs}
+        return freeze(state | {"last_clean_step": self.last_clean_step, "open": [key[0] for key in self.log.open]})
 
-    def apply(self, step: MergedStep, now_s: float) -> None:
-        facts = step.facts
-        if self.last is not None:
-            self._longest_pause_s = max(self._longest_pause_s, now_s - self._last_step_s)
-        self.last, self._last_step_s = step, now_s
-        self.counts["steps"] += 1
-        self.counts["skipped"] += facts.skipped
+    def _count(self, step: Figures, time_s: float) -> None:
+        counts, facts = self.counts, step.facts
+        if self._last_step_s and time_s - self._last_step_s > self.longest_pause_s:
+            self.longest_pause_s = time_s - self._last_step_s
+        self._last_step_s = time_s
+        counts["steps"] += 1
         self._recent_skips.append(facts.skipped)
-        self.counts["edited"] += facts.edited
-        self.counts["unknown"] += step.total is None
-        self.counts["incomplete"] += step.is_incomplete
+        if facts.skipped or facts.edited or step.total is None or step.is_incomplete or step.is_thin:
+            marks = facts.skipped, facts.edited, step.total is None, step.is_incomplete, step.is_thin
+            counts.update(
+                dict(zip(("skipped", "edited", "unknown", "incomplete", "thin"), map(int, marks), strict=True))
+            )
         if step.total is not None:
             self.statistics.update(step.total.norm, clipped=facts.clipped)
             self.monitor.record(step.total)
-        self.auditor.observe(step)
-        self.samples.observe(step)
-        self.progress.observe(step)
-        self.log.begin_steps(1)
-        for detector in self._detectors:
-            for finding in detector.check(step, self):
-                self.log.report(finding, facts.step, now_s)
-        if not step.is_non_finite and (step.total is not None or not step.is_incomplete):
-            self.last_clean_step = facts.step
+        self.history.add(step, time_s)
 
-    def _check_out_of_turn(self, parts: dict[int, RankStep], now_s: float) -> None:
-        """These parts give no figures now, but a NaN in them must be heard."""
-        step = self._merger_out_of_turn.merge(parts, self.gatherer.world_size)
-        number = step.facts.step
-        self.auditor.latch(step)
-        if step.is_non_finite and self.last_clean_step is not None and self.last_clean_step >= number:
-            self.last_clean_step = number - 1 if number else None
-        for finding in NonFinite().check(step, self):
-            self.log.report(finding, number, now_s)
+
+def _is_evidence(histogram: Distribution, entry: Entry) -> bool:
+    return entry.wanted == (histogram.parameter, histogram.rank) or shows(histogram, entry.incident)
+
+
+def _wanted(entry: Entry, step: Figures, parts: Mapping[int, RankStep]) -> tuple[str, int] | None:
+    """From the rank that is blamed, or else the first that holds some of it."""
+    name = offender(entry.incident, step)
+    ranks: Sequence[int] = sorted(parts, key=lambda rank: rank != entry.incident.rank)
+    for rank in ranks if name is not None else ():
+        names = parts[rank].layout.names
+        if name in names and parts[rank].summaries[names.index(name)].size:
+            return name, rank
+    return None

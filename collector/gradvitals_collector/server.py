@@ -1,27 +1,37 @@
 """The collector process: one ROUTER socket, read on the calling thread, and the web server beside it."""
 
 import errno
+import gc
 import os
+import resource
 import socket
+import ssl
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from types import TracebackType
 from typing import Self
 
 import zmq
 
-from gradvitals_collector.config import DEFAULTS, Config
-from gradvitals_collector.hub import Replies
-from gradvitals_collector.web import WebServer
+from gradvitals_collector.gate import Gate
+from gradvitals_collector.hub import Hub, Replies
+from gradvitals_collector.keeper import Keeper
+from gradvitals_collector.web import MOST_CLIENTS, WebServer
 from gradvitals_kernels.summary import load_kernels
 from gradvitals_protocol.addresses import join_host_port
 from gradvitals_protocol.codec import ProtocolError, encode
+from gradvitals_protocol.keys import Keys
 from gradvitals_protocol.limits import MAX_FRAME_BYTES
 
 _TICK_S = 0.05
+_BATCH_S = 0.01
+_CHECKPOINT_S = 1.0
+_LONGEST_LAPSE_S = 2.0  # between two ticks. Any more is time that the collector was stopped, or the clock was set
+_MOST_FILES = 2**20
+_NOW, _NOW_AND_MORE = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)
 
 
 class ListenError(Exception):
@@ -40,60 +50,121 @@ def _check_path_is_free(endpoint: str) -> None:
                 raise ListenError(f"cannot listen on {endpoint}: Address already in use")
 
 
+def _make_room_for_peers() -> int:
+    """Each takes a file descriptor. At the limit libzmq spins, and nothing else can open a file."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard % 2**63, _MOST_FILES)), hard))
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    if limit < 64:
+        raise ListenError(f"the limit on open files is {limit}, and a collector needs 64: raise `ulimit -n`")
+    return limit - 32 - min(limit // 4, MOST_CLIENTS)
+
+
 class Server:
-    def __init__(self, endpoint: str, host: str, port: int, config: Config = DEFAULTS) -> None:
+    def __init__(
+        self, endpoint: str, http: tuple[str, int], keeper: Keeper, keys: Keys | None, tls: ssl.SSLContext | None = None
+    ) -> None:
         load_kernels()
+        most_peers = _make_room_for_peers()
         if endpoint.startswith("ipc://"):
             _check_path_is_free(endpoint)
-        try:
-            self.web = WebServer(host, port, config)
-        except OSError as error:
-            raise ListenError(f"cannot serve HTTP on {join_host_port(host, port)}: {error.strerror}") from None
-        self._context = zmq.Context()
-        self._socket = self._context.socket(zmq.ROUTER)
-        # No ZMTP heartbeats: with a full queue they make libzmq abort the process, the agent's included.
-        self._socket.linger, self._socket.ipv6 = 200, "[" in endpoint
-        self._socket.maxmsgsize, self._socket.rcvhwm = MAX_FRAME_BYTES, 8
-        try:
-            self._socket.bind(endpoint)
-        except zmq.ZMQError as error:
-            self.close()
-            raise ListenError(f"cannot listen on {endpoint}: {error.strerror}") from None
-        self.endpoint = self._socket.getsockopt_string(zmq.LAST_ENDPOINT)
+        with ExitStack() as stack:
+            try:
+                self.web = stack.enter_context(WebServer(*http, keys, tls))
+            except OSError as error:
+                raise ListenError(f"cannot serve HTTP on {join_host_port(*http)}: {error.strerror}") from None
+            self.hub = self.web.hub = Hub(self.web.url, keeper, most_peers)
+            context = zmq.Context()
+            stack.callback(context.destroy)
+            router = self._socket = context.socket(zmq.ROUTER)
+            # No ZMTP heartbeats: with a full queue they make libzmq abort the process, the agent's included.
+            router.linger, router.ipv6, router.router_mandatory, router.backlog = 200, "[" in endpoint, 1, 8192
+            router.maxmsgsize, router.rcvhwm, router.sndhwm = MAX_FRAME_BYTES, 4, 256
+            router.tcp_keepalive, router.tcp_keepalive_idle, router.tcp_keepalive_intvl = 1, 30, 10
+            router.tcp_keepalive_cnt = 3
+            self._gate = keys and Gate(router, keys)
+            try:
+                router.bind(_with_address(endpoint))
+            except (zmq.ZMQError, OSError) as error:
+                raise ListenError(f"cannot listen on {endpoint}: {error.strerror}") from None
+            self.endpoint = router.getsockopt_string(zmq.LAST_ENDPOINT)
+            self._resources = stack.pop_all()
+        self._poller = zmq.Poller()
+        for source in (router, *([self._gate.socket] if self._gate else [])):
+            self._poller.register(source, zmq.POLLIN)
+        self._settle_from_s = 0.0
 
     def serve(self, should_stop: Callable[[], bool]) -> None:
+        """Work on the store is paced by its own cost, so that a slow disk or a storm of incidents starves nothing."""
+        gc.freeze()  # or each full collection would walk numba's half a million objects
+        gc.set_threshold(20_000)
         threading.Thread(target=self.web.serve_forever, args=(_TICK_S,), daemon=True).start()
+        hub, ticked_s, tend_from_s = self.hub, time.time(), time.monotonic() + _CHECKPOINT_S
         try:
             while not should_stop():
-                until = time.monotonic() + _TICK_S
-                while (left_s := until - time.monotonic()) > 0 and self._socket.poll(round(left_s * 1000)):
-                    self._receive()
+                until_s = time.monotonic() + _TICK_S
+                while (left_s := until_s - time.monotonic()) > 0:
+                    if self._poller.poll(round(1000 * (left_s if hub.is_settled else min(left_s, _BATCH_S)))):
+                        ticked_s = self._excuse_lapse(ticked_s)
+                        self._receive_batch()
+                    self._settle()
+                ticked_s = self._excuse_lapse(ticked_s)
                 with self.web.lock:
-                    replies = self.web.hub.tick(time.time())
-                self._send(replies)
+                    self._send(hub.tick(ticked_s))
+                self._settle()
+                if (began_s := time.monotonic()) >= tend_from_s:
+                    with self.web.lock:
+                        hub.tend(time.time())
+                    tend_from_s = began_s + max(_CHECKPOINT_S, min(5 * (time.monotonic() - began_s), 10))
         finally:
             self.web.shutdown()
+            with self.web.lock:
+                hub.keeper.flush(time.time())
 
-    def _receive(self) -> None:
-        peer, frame, *extra = self._socket.recv_multipart(copy=False)
-        with self.web.lock:
-            if extra:
-                self.web.hub.reject(ProtocolError("a message has more than one part"))
-                return
-            replies = self.web.hub.receive(peer.bytes, frame.buffer, time.time())
-        self._send(replies)
+    def _excuse_lapse(self, since_s: float) -> float:
+        if not 0 <= (lapse_s := (now_s := time.time()) - since_s) < _LONGEST_LAPSE_S:
+            with self.web.lock:
+                self.hub.excuse(lapse_s)
+        return now_s
+
+    def _receive_batch(self) -> None:
+        if self._gate:
+            self._gate.answer_all()
+        receive, hub, until_s = self._socket.recv, self.hub, time.monotonic() + _BATCH_S
+        with self.web.lock, suppress(zmq.Again):
+            while time.monotonic() < until_s:
+                peer, frame = receive(_NOW), receive(copy=False)
+                if not frame.more:
+                    self._send(hub.receive(peer, frame.buffer, time.time()))
+                    continue
+                self._socket.recv_multipart(copy=False)
+                hub.reject(ProtocolError("a message has more than one part"))
+
+    def _settle(self) -> None:
+        if not self.hub.is_settled and (began_s := time.monotonic()) >= self._settle_from_s:
+            with self.web.lock:
+                self._send(self.hub.settle(time.time()))
+            self._settle_from_s = began_s + min(3 * (time.monotonic() - began_s), 1)
 
     def _send(self, replies: Replies) -> None:
         for peer, messages in replies.items():
-            with suppress(zmq.Again):  # an agent that misses a reply asks again
-                self._socket.send_multipart([peer, encode(messages)], zmq.DONTWAIT)
-
-    def close(self) -> None:
-        self.web.server_close()
-        self._context.destroy()
+            data = encode(messages)
+            try:
+                self._socket.send(peer, _NOW_AND_MORE)
+                self._socket.send(data, _NOW)
+            except zmq.ZMQError as error:  # an agent that misses a reply asks again
+                if error.errno == zmq.EHOSTUNREACH:
+                    self.hub.disconnected(peer, time.time())
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
-        self.close()
+        self._resources.close()
+
+
+def _with_address(endpoint: str) -> str:
+    """ZeroMQ binds to an address or an interface, but not to a host's name."""
+    host, _, port = endpoint.removeprefix("tcp://").rpartition(":")
+    return f"tcp://{socket.gethostbyname(host)}:{port}" if endpoint.startswith("tcp") and "[" not in host else endpoint

@@ -1,10 +1,15 @@
 """The HTTP endpoints."""
 
+import base64
+import hmac
 import logging
 import socket
 import socketserver
+import ssl
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import suppress
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from typing import Any
@@ -12,30 +17,56 @@ from urllib.parse import unquote
 
 from prometheus_client import generate_latest
 
-from gradvitals_collector.config import Config
+from gradvitals_collector.frozen import DamagedError
 from gradvitals_collector.hub import Hub
 from gradvitals_collector.metrics import Snapshot
+from gradvitals_collector.recording import recording_of
 from gradvitals_collector.report import brief, report, to_json
+from gradvitals_collector.store import StoreError
 from gradvitals_protocol.addresses import join_host_port
+from gradvitals_protocol.keys import Keys
 
-_RUN_PATH = "/api/runs/"
-_JSON, _TEXT = "application/json", "text/plain; charset=utf-8"
+MOST_CLIENTS = 256
+_JSON, _LINES, _TEXT = "application/json", "application/x-ndjson", "text/plain; charset=utf-8"
 _EXPOSITION = "text/plain; version=0.0.4; charset=utf-8"
+_PATHS = "/metrics, /healthz, /api/runs, /api/runs/RUN, /api/history/RUN or /api/recordings/RUN"
+_NEEDS_CREDENTIAL = "give the output of `gradvitals token --read` as a bearer token, or as the password of any user"
 _log = logging.getLogger(__name__)
 
 
+class TurnLock:
+    """A thread that releases a plain lock and at once asks again gets it, which would starve a scrape."""
+
+    def __init__(self) -> None:
+        self._next, self._lock = threading.Lock(), threading.Lock()
+
+    def __enter__(self) -> None:
+        with self._next:
+            self._lock.acquire()
+
+    def __exit__(self, *error: object) -> None:
+        self._lock.release()
+
+
 class WebServer(socketserver.ThreadingTCPServer):
-    """Not `HTTPServer`, whose start-up waits on a DNS look-up. `lock` guards `hub`."""
+    """Not `HTTPServer`, whose start-up waits on a DNS look-up. `lock` guards `hub`, which is set before it serves."""
 
     allow_reuse_address = daemon_threads = True
     request_queue_size = 128
+    hub: Hub
 
-    def __init__(self, host: str, port: int, config: Config) -> None:
+    def __init__(self, host: str, port: int, keys: Keys | None, tls: ssl.SSLContext | None) -> None:
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
         super().__init__((host, port), _Handler)
-        self.url = f"http://{join_host_port(host, self.server_address[1])}"
-        self.hub, self.lock = Hub(self.url, config), threading.Lock()
-        self.last_prometheus_scrape_s: float | None = None
+        if tls is not None:
+            self.socket = tls.wrap_socket(self.socket, server_side=True, do_handshake_on_connect=False)
+        shown = socket.gethostname() if host in ("0.0.0.0", "::") else host
+        self.url = f"http{'s' * bool(tls)}://{join_host_port(shown, self.server_address[1])}"
+        self.lock, self.keys = TurnLock(), keys
+        self.has_been_scraped = False  # by Prometheus
+
+    def verify_request(self, request: Any, client_address: Any) -> bool:
+        return threading.active_count() < MOST_CLIENTS
 
     def handle_error(self, request: Any, client_address: Any) -> None:
         _log.exception("an HTTP request failed")
@@ -46,47 +77,100 @@ class _Handler(BaseHTTPRequestHandler):
     timeout = 30
 
     def do_GET(self) -> None:
-        path, hub, now_s = self.path.partition("?")[0], self.server.hub, time.time()
-        if path == "/metrics":
-            with self.server.lock:
-                snapshot = Snapshot(hub)
-            self._send(HTTPStatus.OK, _EXPOSITION, generate_latest(snapshot))
-            if "X-Prometheus-Scrape-Timeout-Seconds" in self.headers:
-                self.server.last_prometheus_scrape_s = now_s
-        elif path == "/healthz":
-            with self.server.lock:  # answers only while steps can be taken in
-                pass
-            self._send(HTTPStatus.OK, _TEXT, b"ok\n")
-        elif path in ("/", "/api/runs", _RUN_PATH):
-            with self.server.lock:
-                runs = [brief(run, now_s) for run in hub.runs.values()]
-            self._send_json(HTTPStatus.OK, runs)
-        elif path.startswith(_RUN_PATH):
-            name = unquote(path.removeprefix(_RUN_PATH))
-            with self.server.lock:
-                found = report(hub.runs[name], now_s) if name in hub.runs else None
-            self._send_json(HTTPStatus.OK if found else HTTPStatus.NOT_FOUND, found or {"error": f"no run {name!r}"})
-        else:
-            self._send_json(HTTPStatus.NOT_FOUND, {"error": "try /metrics, /healthz, /api/runs or /api/runs/RUN"})
+        path = self.path.partition("?")[0]
+        topic, _, name = path.removeprefix("/api/").partition("/")
+        try:
+            if path == "/healthz":
+                with self.server.lock:  # answers only while steps can be taken in
+                    pass
+                self._send(HTTPStatus.OK, _TEXT, b"ok\n")
+            elif not self._is_allowed():
+                self._send_json(HTTPStatus.UNAUTHORIZED, {"error": _NEEDS_CREDENTIAL})
+            elif path == "/metrics":
+                self._send_metrics()
+            elif path in ("/", "/api/runs", "/api/runs/"):
+                self._send_runs()
+            elif topic in ("runs", "history", "recordings"):
+                self._send_run(topic, unquote(name))
+            else:
+                self._send_json(HTTPStatus.NOT_FOUND, {"error": f"try {_PATHS}"})
+        except (StoreError, DamagedError) as error:
+            self._send_json(HTTPStatus.INTERNAL_SERVER_ERROR, {"error": f"cannot read the store: {error}"})
 
     do_HEAD = do_GET
+
+    def _is_allowed(self) -> bool:
+        if self.server.keys is None:
+            return True
+        scheme, _, given = self.headers.get("Authorization", "").strip().partition(" ")
+        secret = given.strip().encode()
+        if scheme.lower() == "basic":
+            with suppress(ValueError):
+                secret = base64.b64decode(secret).partition(b":")[2]
+        return hmac.compare_digest(secret, self.server.keys.read_credential.encode())
+
+    def _send_metrics(self) -> None:
+        hub = self.server.hub
+        with self.server.lock:
+            snapshot, now_s = Snapshot(hub), time.time()
+        self._send(HTTPStatus.OK, _EXPOSITION, generate_latest(snapshot))
+        if "X-Prometheus-Scrape-Timeout-Seconds" in self.headers:
+            hub.keeper.scraped_s, self.server.has_been_scraped = now_s, True
+
+    def _send_runs(self) -> None:
+        keeper = self.server.hub.keeper
+        with self.server.lock:
+            stored = {
+                one.name: {"run": one.name, "state": one.state, "step": one.step} for one in keeper.store.listings()
+            }
+            runs = stored | {run.name: brief(run, time.time()) for run in keeper.runs.values()}
+        self._send_json(HTTPStatus.OK, list(runs.values()))
+
+    def _send_run(self, topic: str, name: str) -> None:
+        keeper, found = self.server.hub.keeper, None
+        with self.server.lock:
+            if (run := keeper.read(name, now_s := time.time())) is not None:
+                if topic == "recordings":
+                    lines = recording_of(run, keeper.store, now_s, self.server.lock)
+                found = {"runs": lambda: report(run, now_s), "history": run.history.to_list}.get(topic, list)()
+        if found is None:
+            self._send_json(HTTPStatus.NOT_FOUND, {"error": f"no run {name!r}"})
+        elif topic == "recordings":
+            self._send_lines(lines)
+        else:
+            self._send_json(HTTPStatus.OK, found)
+
+    def _send_lines(self, lines: Iterator[str]) -> None:
+        """A reader knows that the stream is whole by its last line."""
+        self._begin(HTTPStatus.OK, _LINES)
+        self.end_headers()
+        try:
+            for line in () if self.command == "HEAD" else lines:
+                self.wfile.write(line.encode())
+        except (StoreError, DamagedError) as error:
+            _log.error("cannot read a recording from the store: %s", error)
 
     def _send_json(self, status: HTTPStatus, value: object) -> None:
         self._send(status, _JSON, to_json(value).encode() + b"\n")
 
     def _send(self, status: HTTPStatus, content_type: str, body: bytes) -> None:
-        self.send_response(status)
-        self.send_header("Content-Type", content_type)
+        self._begin(status, content_type)
         self.send_header("Content-Length", str(len(body)))
-        self.send_header("X-Content-Type-Options", "nosniff")
         self.end_headers()
         self.wfile.write(b"" if self.command == "HEAD" else body)
+
+    def _begin(self, status: HTTPStatus, content_type: str) -> None:
+        self.send_response(status)
+        self.send_header("Content-Type", content_type)
+        self.send_header("X-Content-Type-Options", "nosniff")
+        if status == HTTPStatus.UNAUTHORIZED:
+            self.send_header("WWW-Authenticate", 'Basic realm="gradvitals"')
 
     def handle(self) -> None:
         try:
             super().handle()
-        except ConnectionError:
-            _log.debug("an HTTP client went away")
+        except (ConnectionError, ssl.SSLError):
+            _log.debug("an HTTP client went away, or does not speak TLS")
 
     def log_message(self, format: str, *args: Any) -> None:
-        _log.debug(format, *args)
+        """A request's line may hold a secret."""

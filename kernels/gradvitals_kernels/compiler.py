@@ -11,7 +11,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 # numba checks only a kernel's own file for changes. A digest of the files that kernels draw on goes into each
 # kernel's name, and so into the name of its cache file.
-_SOURCES = b"".join((files(__package__) / name).read_bytes() for name in ("formats.py", "simd.py"))
+_SOURCES = b"".join((files(__package__) / name).read_bytes() for name in ("formats.py", "simd.py", "scan.py"))
 _DIGEST = hashlib.sha256(_SOURCES).hexdigest()[:12]
 
 

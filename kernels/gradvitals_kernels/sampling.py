@@ -13,7 +13,7 @@ from gradvitals_kernels.simd import quick_sweep
 
 _PIECE = 2**16
 _MOST_READ_WHOLE = 2**14  # elements; up to here that is as quick as a column
-_RUNS, _RUN_LENGTH = 16, 64  # of the weights that are picked from one tensor
+_RUN_LENGTH = 64  # of the values that are picked from one tensor
 _VIEW = "int64, int64, int64, int64, int64"  # address, count, code, units and inner
 
 
@@ -77,16 +77,16 @@ def mark_fired(address: int, count: int, code: int, units: int, inner: int, mark
             return
 
 
-@kernel("float64[:, ::1](int64[:, ::1])")
-def pick_values(spans: Integers) -> Table:
+@kernel("float64[:, ::1](int64[:, ::1], int64)")
+def pick_values(spans: Integers, runs: int) -> Table:
     """For each span, all its values if they are few, or else evenly spaced runs of them. Zeros fill the rest."""
     longest = 0
     for i in range(len(spans)):
-        longest = max(longest, min(spans[i, 1], _RUNS * _RUN_LENGTH))
+        longest = max(longest, min(spans[i, 1], runs * _RUN_LENGTH))
     picked = np.zeros((len(spans), longest))
     for i in range(len(spans)):
         address, count, code = spans[i, 0], spans[i, 1], spans[i, 2]
-        gap = max(count // _RUNS - _RUN_LENGTH, 0)
+        gap = max(count // runs - _RUN_LENGTH, 0)
         for j in range(min(count, longest)):
             picked[i, j] = _value(address, j + j // _RUN_LENGTH * gap, code)
     return picked

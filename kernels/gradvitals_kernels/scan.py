@@ -122,6 +122,18 @@ def is_plausible(table: Table) -> bool:
     return True
 
 
+@kernel("Tuple((int64, float64))(float64[:, ::1])")
+def standout(table: Table) -> tuple[int, float]:
+    """The last row with a non-finite value and NaN, or else the row with the largest norm and that norm."""
+    row, largest = -1, 0.0
+    for i in range(len(table)):
+        if table[i, NANS] or table[i, INFS]:
+            row, largest = i, math.nan
+        elif table[i, NORM] > largest:
+            row, largest = i, table[i, NORM]
+    return row, largest
+
+
 @kernel("int64(int64[:, ::1], int64[::1])")
 def plan_pieces(spans: Integers, bounds: Integers) -> int:
     """Fills `bounds` with the number of each span's first piece, and returns the bytes to read."""

@@ -21,6 +21,7 @@ def load_kernels() -> ModuleType:
     """Compiles the kernels or loads them from the cache. Call it early to keep that wait out of the first scan."""
     from gradvitals_kernels import scan
 
+    scan.standout(np.zeros((0, COLUMNS)))  # numba imports more on the first call that passes an array
     return scan
 
 
@@ -121,8 +122,13 @@ def summarize_spans(spans: Spans) -> Summaries:
 
 
 def _merged(rows: Table) -> Table:
-    row: Table = load_kernels().merge_groups(rows, np.array([0, len(rows)], np.int64))[0]
+    row: Table = load_kernels().merge_groups(rows, _bounds(len(rows)))[0]
     return row
+
+
+@functools.lru_cache(maxsize=16)
+def _bounds(rows: int) -> Integers:
+    return np.array([0, rows], np.int64)
 
 
 def _scan_on_threads(spans: Spans, scan: ModuleType) -> Any:

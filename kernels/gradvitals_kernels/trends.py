@@ -8,9 +8,10 @@ be the new level.
 import math
 
 import numpy as np
+import numpy.typing as npt
 
 from gradvitals_kernels.compiler import kernel
-from gradvitals_kernels.formats import NORM, Table
+from gradvitals_kernels.formats import COUNT, NORM, ZEROS, Codes, Table
 
 WARM_UP_POINTS = 20
 SETTLED_POINTS = 100  # before these, little is known of how a series wanders
@@ -34,6 +35,7 @@ IS_OUT, HIGHS, SINCE, LEVEL, TREND, WANDER, JUMP, START, SEEN = range(9)
 # The columns of a layer's record. LAYER_LEVEL is of the log of its norm.
 LAYER_LEVEL, LAYER_SINCE, _LAYER_SPREAD, _LAYER_COUNT, _LAYER_HIGHS, _LAYER_EPISODE = range(6)
 LAYER_COLUMNS = 6
+IS_MISSING = -2.0
 
 
 @kernel("void(float64[:, ::1], int64, float64)")
@@ -70,6 +72,15 @@ def _count(bits: float) -> int:
     for place in range(RECENT_POINTS):
         count += int(bits) >> place & 1
     return count
+
+
+@kernel("float64[::1](float64[::1])")
+def logs_of(values: Table) -> Table:
+    """With no warning for a zero, whose suppression would take longer than a live run's one logarithm."""
+    logs = np.empty(len(values))
+    for i in range(len(values)):
+        logs[i] = math.log(values[i])
+    return logs
 
 
 @kernel("float64[:, ::1](float64[:, ::1], float64[::1], float64[::1], float64, float64, float64, int64)")
@@ -156,3 +167,13 @@ def judge_layers(
             if record[_LAYER_COUNT] > 1:
                 record[_LAYER_SPREAD] += weight * (max(excess, 0) - record[_LAYER_SPREAD])
     return out
+
+
+@kernel("void(float64[:, ::1], Array(int8, 1, 'C', True), boolean[::1], int64, float64[::1])")
+def rms_of_rows(table: Table, states: Codes, unknown: npt.NDArray[np.bool_], missing: int, out: Table) -> None:
+    """The RMS of each row's values that are not zero. IS_MISSING for a row in that state, and -1 for any other gap."""
+    for i in range(len(out)):
+        if states[i] >= 0 and table[i, COUNT] > 0 and not unknown[i]:
+            out[i] = table[i, NORM] / math.sqrt(max(table[i, COUNT] - table[i, ZEROS], 1.0))
+        else:
+            out[i] = IS_MISSING if states[i] == missing and not unknown[i] else -1.0

@@ -14,7 +14,7 @@ from typing import Any
 
 import msgpack
 
-from gradvitals_protocol.limits import MAX_PARAMETERS
+from gradvitals_protocol.limits import CHUNK_BYTES, MAX_FRAME_VALUES, MAX_PARAMETERS
 from gradvitals_protocol.messages import MESSAGES, Message
 
 VERSION = 1
@@ -41,8 +41,9 @@ def _fields_of(record: Any) -> tuple[Any, ...]:
 
 def decode(frame: bytes | memoryview) -> Iterator[Message | ProtocolError]:
     """Yields an error in place of each malformed message, so that its neighbours are not lost with it."""
+    hook = _value_counter() if len(frame) > 2 * CHUNK_BYTES else None
     try:
-        content = msgpack.unpackb(frame, max_array_len=MAX_PARAMETERS, max_map_len=0, max_ext_len=0)
+        content = msgpack.unpackb(frame, list_hook=hook, max_array_len=MAX_PARAMETERS, max_map_len=0, max_ext_len=0)
     except (ValueError, TypeError, msgpack.UnpackException) as error:
         yield ProtocolError(f"not a msgpack frame ({str(error) or type(error).__name__})")
         return
@@ -53,6 +54,18 @@ def decode(frame: bytes | memoryview) -> Iterator[Message | ProtocolError]:
             yield VersionError(f"the peer speaks protocol version {version}, and this side {VERSION}")
         case _:
             yield ProtocolError("not a gradvitals frame")
+
+
+def _value_counter() -> Callable[[list[Any]], list[Any]]:
+    count = 0
+
+    def add(values: list[Any]) -> list[Any]:
+        nonlocal count
+        if (count := count + len(values) + 1) > MAX_FRAME_VALUES:
+            raise ValueError(f"it holds over {MAX_FRAME_VALUES:,} values")
+        return values
+
+    return add
 
 
 def _decode_message(item: object) -> Message | ProtocolError:

@@ -21,6 +21,8 @@ class Kind(StrEnum):
     TENSOR_CONFLICT = "tensor_conflict"
     IDENTITY_MISMATCH = "identity_mismatch"
     SUSPECT_RANK = "suspect_rank"
+    RANK_SILENT = "rank_silent"
+    RUN_STALLED = "run_stalled"
     MONITORING_GAP = "monitoring_gap"
 
 

@@ -6,6 +6,7 @@ Any other change needs a new `codec.VERSION`.
 
 from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import get_args
 
 from gradvitals_protocol.audit import RuntimeAudit
 from gradvitals_protocol.incidents import Incident
@@ -30,6 +31,7 @@ class Hello:
     acked: int
     code: str | None = None  # a digest of the training script
     framework: str | None = None  # its name and version
+    never_pages: bool = False  # for its silence: a person sits at it, or another stream speaks for its process
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,7 +57,7 @@ class Outline:
     users: list[int]  # of each parameter: the first module to use it, or -1 if its place in the order is unknown
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, weakref_slot=True, eq=False)
 class Layout:
     """Names the parameters of the steps that follow on this connection. Shape and dtype are None until first seen."""
 
@@ -66,6 +68,12 @@ class Layout:
     whole: bool = False  # every rank of the run has these same parameters
     model: str | None = None  # in words that two ranks with the same model share
     outline: Outline | None = None
+
+    def kinds_of_placement(self) -> tuple[list[Placement], list[int]]:
+        """The distinct placements, which are the rows of a thin step, and each parameter's place among them."""
+        kinds: dict[Placement, int] = {}
+        numbers = [kinds.setdefault(place, len(kinds)) for place in self.placements]
+        return list(kinds), numbers
 
 
 class Clue(StrEnum):
@@ -111,6 +119,7 @@ class Facts:
     discarded: int = 0  # backwards whose gradients were cleared before this step
     origin: Origin | None = None
     has_rival: bool = False  # another loss also had a backward during this step, as in a GAN
+    time_s: float | None = None  # when it ended, by the agent's clock
 
 
 @dataclass(slots=True)
@@ -141,6 +150,16 @@ class Evidence:
 
 
 @dataclass(slots=True)
+class Histogram:
+    """Of a sample of one gradient's values that are finite and not zero. A bin ends at 2 to its exponent."""
+
+    position: int  # in the layout
+    exponents: list[int]
+    negative: list[int]
+    positive: list[int]
+
+
+@dataclass(slots=True)
 class Step:
     """With a `table` it is a summary. With `lengths` it is raw, and chunks follow."""
 
@@ -151,11 +170,36 @@ class Step:
     lengths: bytes | None  # little-endian int64, one for each parameter
     evidence: Evidence | None = None
     sample: Sample | None = None
+    histogram: Histogram | None = None
+    is_thin: bool = False  # the outbox was full, and the table has only a row for each kind of placement
 
 
 @dataclass(slots=True)
 class Chunk:
     data: bytes
+
+
+@dataclass(slots=True)
+class Preview:
+    """A non-finite step, sent ahead of those that wait before it. It is sent again in its turn."""
+
+    layout: Layout
+    step: Step
+
+
+@dataclass(slots=True)
+class Pulse:
+    """Sent after each second with nothing else to send."""
+
+    idle_s: float  # since the process last took a step, ran a module or sat in a debugger
+    place: str | None = None  # what its training thread is running, once it has been idle for a while
+    is_held_up: bool = False  # steps wait for room in the window
+
+
+class Ending(StrEnum):
+    CLEAN = "clean"
+    INTERRUPTED = "interrupted"
+    CRASHED = "crashed"
 
 
 @dataclass(slots=True)
@@ -166,6 +210,8 @@ class Query:
     last_sequence: int
     wait_s: float
     closing: bool
+    ending: Ending = Ending.CLEAN
+    cause: str | None = None  # of a crash: the exception's type and place
 
 
 @dataclass(slots=True)
@@ -175,9 +221,12 @@ class Welcome:
 
 @dataclass(slots=True)
 class Ack:
-    """Every step up to this one has been applied, or counted as lost."""
+    """Every step up to `sequence` is in the store, or counted there as lost."""
 
     sequence: int
+    merged: int = 0  # likewise, in the collector's memory
+    seen: int = 0  # the last that has been checked for NaN
+    window_bytes: int = 2**40  # of steps beyond `merged`, after which the agent waits
 
 
 @dataclass(slots=True)
@@ -211,5 +260,15 @@ class Notice:
     text: str
 
 
-MESSAGES = (Hello, Layout, Step, Chunk, Query, Welcome, Ack, Alert, Verdict, Restart, Refusal, Notice)
-Message = Hello | Layout | Step | Chunk | Query | Welcome | Ack | Alert | Verdict | Restart | Refusal | Notice
+@dataclass(slots=True)
+class HistogramRequest:
+    """For the stream's next step."""
+
+    parameter: str
+
+
+Message = (
+    Hello | Layout | Step | Chunk | Query | Welcome | Ack | Alert | Verdict | Restart | Refusal | Notice | Pulse
+    | Preview | HistogramRequest
+)  # fmt: skip
+MESSAGES = get_args(Message)

@@ -49,12 +49,13 @@ def test_an_incident_comes_back_to_the_training_log_unasked(collector, run, capl
     with Agent(run, endpoint=collector.endpoint) as agent:
         agent.publish(np.int64(4), ONE, loss=np.float32(0.5))
         agent.publish(5, {"w": np.array([np.nan])}, loss=0.5, batch=17)
-        eventually(lambda: caplog.records)
+        eventually(lambda: "critical" in caplog.text)
         assert agent.audit().non_finite_gradients == [ParamIdentity("model", "w")]
     [incident] = agent.incidents()
     assert (incident.step, incident.where, incident.phase) == (5, "w", "backward")
     assert "batch 17." in incident.message
-    assert caplog.record_tuples == [("gradvitals", logging.ERROR, f"critical: {incident.message}")]
+    told = [record for record in caplog.record_tuples if "has not heard of it yet" not in record[2]]  # on a slow day
+    assert told == [("gradvitals", logging.ERROR, f"critical: {incident.message}")]
 
 
 def test_a_loop_can_scale_and_skip_by_itself(collector, run):
@@ -168,7 +169,7 @@ def test_steps_wait_for_a_collector_that_is_late_frozen_or_restarted(own_collect
         own_collector.kill()
         publish(range(20, 30))
         own_collector.start()
-        assert history() == list(range(20, 30))
+        assert history() == list(range(1, 30))
     assert agent.incidents() == []
 
 

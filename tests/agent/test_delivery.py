@@ -1,38 +1,44 @@
 """The outbox and the link against a real hub, in memory."""
 
+import dataclasses
 import random
 
 import numpy as np
 import pytest
 
 from gradvitals.link import Link
-from gradvitals.outbox import Outbox
+from gradvitals.lookout import Lookout
+from gradvitals.outbox import Entry, Outbox
 from gradvitals.reading import Reading
 from gradvitals_kernels import summarize
-from gradvitals_kernels.packing import Packed, pack
+from gradvitals_kernels.packing import pack
 from gradvitals_kernels.spans import locate
 from gradvitals_protocol.codec import encode
 from gradvitals_protocol.limits import CHUNK_BYTES
-from gradvitals_protocol.messages import PLAIN, Facts, Hello, Layout
-from wire import new_hub
+from gradvitals_protocol.messages import PLAIN, Facts, Hello, Layout, Placement, Query
+from wire import deliver, new_hub
 
 LAYOUT = Layout(["the.only.parameter"], [None], [None], [PLAIN])
+WIDE = Layout([f"layer{i}.weight" for i in range(100)], ["[2, 2]"] * 100, ["float32"] * 100, [PLAIN] * 100)
 
 
-def put(outbox, step, value=1.0, size=1, *, raw=False):
-    arrays = [np.full(size, value, np.float32)]
-    return outbox.put(LAYOUT, Facts(step), Reading(b"\0", pack(locate(arrays), 2**30) if raw else summarize(arrays)))
+def put(outbox, step, value=1.0, size=1, *, raw=False, layout=LAYOUT, lookout=None):
+    arrays = [np.full(size, value, np.float32)] * len(layout.names)
+    reading = Reading(bytes(len(arrays)), summarize(arrays), pack(locate(arrays), 2**30) if raw else None)
+    entry = Entry(layout, Facts(step, loss=1.0), reading)
+    entry.suspicion = lookout.grade(entry.facts, reading, layout.names) if lookout else entry.suspicion
+    return outbox.put(entry)
 
 
-def link_to(outbox):
-    return Link(Hello("run", "stream", 0.0, 0, 1, "host", "1", 0), outbox, 0.0)
+def link_to(outbox, rank=0, world_size=1):
+    return Link(Hello("run", f"stream{rank}", 0.0, rank, world_size, "host", "1", 0), outbox, 0.0)
 
 
 def pump(link, hub, peer=b"1"):
     frames = []
     while frame := link.next_frame(0.0):
         frames.append(frame)
-        link.receive(encode(hub.receive(peer, frame, 0.0)[peer]), 0.0)
+        link.receive(encode(deliver(hub, peer, frame, 0.0)), 0.0)
     return frames
 
 
@@ -41,21 +47,79 @@ def test_raw_steps_lose_detail_before_any_step_is_lost():
     assert sum(put(outbox, step, step, 2500, raw=True) for step in range(60)) == 0
     entries = list(iter(outbox.take, None))
     assert outbox.size_bytes <= 100_000
-    assert [entry.reading.summaries()[0].mean for entry in entries] == list(range(60))
-    assert [isinstance(entries[i].reading.content, Packed) for i in (0, -1)] == [False, True]
+    assert [entry.reading.summaries[0].mean for entry in entries] == list(range(60))
+    assert [entries[i].reading.packed is not None for i in (0, -1)] == [False, True]
 
 
 def test_a_full_outbox_keeps_the_first_nan_and_the_newest_steps_and_reports_the_gap():
     outbox, hub = Outbox(100_000), new_hub()
-    dropped = 0
+    dropped, lookout = 0, Lookout()
     for step in range(5000):
-        dropped += put(outbox, step, np.nan if step >= 700 else 1.0)
+        dropped += put(outbox, step, np.nan if step >= 700 else 1.0, lookout=lookout)
         assert outbox.size_bytes <= 100_000
-    pump(link_to(outbox), hub)
+    pump(link := link_to(outbox), hub)
     run = hub.runs["run"]
     assert (run.audit().first_non_finite_step, run.last.facts.step) == (700, 4999)
     assert run.counts["dropped"] == dropped == 5000 - run.counts["steps"]
+    hub.tend(0.0)
+    link.receive(encode(deliver(hub, b"1", link.next_frame(1.0), 1.0)), 1.0)
     assert outbox.size_bytes == 0
+
+
+def test_a_long_outage_costs_routine_detail_before_any_step_and_suspect_steps_keep_theirs():
+    outbox, hub, lookout = Outbox(2**20), new_hub(), Lookout()
+    values = [50.0 if step == 30 else np.nan if step == 60 else 1.0 for step in range(600)]
+    assert sum(put(outbox, step, value, layout=WIDE, lookout=lookout) for step, value in enumerate(values)) == 0
+    assert outbox.size_bytes <= 2**20
+    whole = [entry.facts.step for entry in outbox.undelivered() if not entry.is_thin]
+    assert whole[:2] == [30, 60]
+    assert whole[2:] == list(range(whole[2], 600))
+    pump(link_to(outbox), hub)
+    run = hub.runs["run"]
+    assert list(run.monitor.gradient_norms) == pytest.approx([10 * value for value in values], nan_ok=True)
+    assert (run.counts["thin"], run.counts["dropped"]) == (600 - len(whole), 0)
+    assert [(one.kind, one.severity) for one in run.log.incidents if one.step == 60] == [("non_finite", "critical")]
+    assert {one.severity for one in run.log.incidents if one.kind == "monitoring_gap"} == {"info"}
+
+
+def test_thin_and_whole_parts_of_a_step_give_its_exact_norm():
+    hub = new_hub()
+    for rank, cap_bytes in enumerate([2**18, 2**26]):
+        places = [Placement(rank, 2)] * 50 + [Placement(group=0)] * 50
+        outbox, layout = Outbox(cap_bytes), dataclasses.replace(WIDE, placements=places)
+        assert sum(put(outbox, step, 2.0, layout=layout) for step in range(100)) == 0
+        link = link_to(outbox, rank, 2)
+        link.query = Query(1, 100, 0.0, False)
+        pump(link, hub, bytes([rank]))
+    assert hub.runs["run"].counts["thin"] > 50
+    assert hub.runs["run"].statistics.norm_history == pytest.approx([2 * 150**0.5] * 100)
+
+
+def test_what_the_collector_has_in_memory_makes_room_first():
+    outbox, hub = Outbox(2**16), new_hub()
+    link = link_to(outbox)
+    for step in range(150):
+        assert put(outbox, step) == 0
+        pump(link, hub)
+    assert (outbox.acked, hub.runs["run"].counts["steps"], hub.runs["run"].log.incidents) == (0, 150, [])
+
+
+def test_a_backlog_waits_in_the_outbox_for_a_slow_peer_but_its_nan_does_not():
+    outbox, hub, lookout = Outbox(2**26), new_hub(), Lookout()
+    for step in range(100):
+        put(outbox, step, np.nan if step == 90 else 1.0, layout=WIDE, lookout=lookout)
+    link = link_to(outbox, 0, 4096)
+    link.urgent = outbox.undelivered()[90]
+    pump(link, hub)
+    run = hub.runs["run"]
+    assert 0 < len(run.ranks[0].waiting) < 10
+    assert [(one.kind, one.step) for one in run.log.incidents] == [("non_finite", 90)]
+    assert link.seen == 91
+    for now_s in range(10, 60):
+        link.receive(encode(hub.tick(now_s).get(b"1", [])), 0.0)
+        pump(link, hub)
+    assert run.counts["steps"] == 100
+    assert [one.step for one in run.log.incidents if one.kind == "non_finite"] == [90]
 
 
 def test_names_travel_once_per_connection_and_raw_steps_in_chunks():
@@ -85,9 +149,11 @@ def test_each_step_is_applied_exactly_once_over_a_link_that_keeps_breaking(seed)
             connection, broken = connection + 1, False
         broken |= dice.random() < 0.1
         if (frame := link.next_frame(now_s)) and not broken:
-            replies = hub.receive(peer := bytes(connection + 1), frame, now_s)[peer]
+            replies = deliver(hub, bytes(connection + 1), frame, now_s)
             if not (broken := dice.random() < 0.1):
                 link.receive(encode(replies), now_s)
+        if now_s % 10 == 0:
+            hub.tend(now_s)
         if outbox.acked == 100:
             break
     assert connection > 3

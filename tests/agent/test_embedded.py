@@ -80,7 +80,8 @@ def test_a_killed_one_is_replaced(run, caplog):
 
 def test_a_script_that_just_ends_still_prints_its_alert():
     result = run_script("import gradvitals, numpy; a = gradvitals.Agent(); a.publish(3, {'w': numpy.array([1e999])})")
-    address, alert = result.stderr.splitlines()
+    own_word, address, alert = result.stderr.splitlines()
+    assert "step 3: the gradient of w is not finite; the collector has not heard of it yet" in own_word
     assert "/metrics" in address
     assert "step 3: non-finite gradient in w" in alert
 

@@ -1,30 +1,42 @@
 import dataclasses
+import math
+import os
 import random
+from contextlib import nullcontext
 
+import msgpack
 import numpy as np
 import pytest
+from prometheus_client import generate_latest
 
-from gradvitals_collector import hub as hub_module
+from gradvitals_collector import keeper
 from gradvitals_collector.metrics import Snapshot
+from gradvitals_collector.recording import recording_of
 from gradvitals_collector.report import to_json
 from gradvitals_protocol.codec import encode
 from gradvitals_protocol.messages import (
     PLAIN,
     Ack,
     Chunk,
+    Ending,
     Evidence,
     Facts,
+    Histogram,
     Layout,
+    Notice,
     Origin,
     Outline,
     Placement,
+    Preview,
+    Pulse,
+    Query,
     Refusal,
     Restart,
     Sample,
     Step,
     Welcome,
 )
-from wire import Peer, new_hub
+from wire import Peer, deliver, new_hub
 
 ONE = {"w": [1.0]}
 
@@ -40,7 +52,7 @@ def test_a_step_sent_twice_is_applied_once():
     peer.connect()
     peer.send(*messages)
     assert peer.run.counts["steps"] == 1
-    assert peer.replies[-1] == Ack(1)
+    assert peer.got(Ack)[-1].merged == 1
 
 
 def test_a_hole_in_the_sequence_is_counted_and_reported_even_at_the_end():
@@ -108,8 +120,67 @@ def test_damaged_frames_disturb_no_other_run(caplog):
     assert to_json(victim.report())
 
 
+ODD_VALUES = [None, True, -1, 0, 1, 2**31, 2**53, 2**64 - 1, -(2**63), 0.0, -1.0, 1e308, math.inf, math.nan, "", "w"]
+ODD_VALUES += ["\x1b", "x" * 600, b"", bytes(8), bytes(56), bytes(64), b"\xff" * 64, [], [0], [[]], [-1, 2**62]]
+
+
+def with_odd_value(value, dice):
+    """One field, at any depth, takes a value that is well formed but unlikely."""
+    if not isinstance(value, list) or not value or dice.random() < 0.02:
+        fitting = [odd for odd in ODD_VALUES if type(odd) is type(value)]
+        return dice.choice(fitting if fitting and value is not None and dice.random() < 0.8 else ODD_VALUES)
+    i = dice.randrange(len(value))
+    return [*value[:i], with_odd_value(value[i], dice), *value[i + 1 :]]
+
+
+def one_of_each(peer, step):
+    layout, summary = peer.messages(step, {"w": [math.nan if step % 3 else 1.0], "b": None}, loss=1.0, time_s=1.0)
+    layout.outline = Outline(["m", "n"], ["relu", None], [0, 1])
+    summary.evidence, summary.histogram = Evidence([1.0], 0, [0], bytes(64)), Histogram(0, [1, 2], [1, 0], [0, 3])
+    summary.sample = Sample([1, 0], bytes(112), None, [0], [1.0], [1.0], [0], "stuck", ["w", "b"], 1e-8)
+    summary.facts.origin = Origin("forward", "m", "m", "n")
+    thin = dataclasses.replace(
+        summary, sequence=summary.sequence + 1, facts=Facts(step + 1), table=bytes(64), is_thin=True
+    )
+    peer.sequence += 1
+    query = Query(1, peer.sequence, 0.0, step % 7 == 0, Ending.CRASHED, "E")
+    return [peer.hello, Preview(layout, summary), layout, summary, thin, Pulse(1.0, "f"), Notice(1, "n"), query]
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("FUZZ_SEEDS", 2))))
+def test_odd_but_well_formed_messages_break_neither_the_store_nor_another_run(seed, tmp_path, caplog):
+    hub, dice = new_hub(path=tmp_path / "state.db"), random.Random(seed)
+    bystander = Peer(hub, "the bystander's run")
+    for turn in range(400):
+        if turn % 8 == 0:
+            peers = [Peer(hub, f"run {turn}", rank, 1 + turn % 16 // 8) for rank in range(1 + turn % 16 // 8)]
+            peers[0].hello.stream = bystander.hello.stream
+        for peer in peers:
+            version, messages = msgpack.unpackb(encode(one_of_each(peer, 2 * turn)))
+            for i in dice.choices([0, 1, 2, 2, 3, 3, 3, 3, 3, 4, 5, 6, 7], k=2):
+                messages[i][1] = with_odd_value(messages[i][1], dice)
+            encode(deliver(hub, peer.address, msgpack.packb([version, messages]), float(turn)))
+        bystander.tick(float(turn))
+        bystander.publish(turn, ONE)
+        if turn % 8 == 7:
+            hub.tend(float(turn))
+    assert [record.exc_text for record in caplog.records if record.exc_info] == []
+    assert hub.rejected_messages > 200
+    restarted = new_hub(path=tmp_path / "state.db")
+    assert generate_latest(Snapshot(restarted))
+    assert all(list(recording_of(run, hub.keeper.store, 0.0, nullcontext())) for run in restarted.runs.values())
+    bystander.hub = restarted
+    assert (bystander.run.counts["steps"], bystander.incidents()) == (400, [])
+
+
+def test_one_connection_cannot_open_many_runs():
+    peer = Peer(new_hub())
+    peer.send(*(dataclasses.replace(peer.hello, run=f"run {i}") for i in range(50)))
+    assert (list(peer.hub.runs), peer.got(Refusal)[0].reason) == (["run"], "a connection serves one rank of one run")
+
+
 def test_runs_are_limited_and_finished_ones_make_room(monkeypatch):
-    monkeypatch.setattr(hub_module, "MAX_RUNS", 2)
+    monkeypatch.setattr(keeper, "MAX_RUNS", 2)
     hub = new_hub()
     first, _, third = (Peer(hub, name) for name in "abc")
     assert "limit of 2" in third.got(Refusal)[0].reason

@@ -8,12 +8,7 @@ import torch
 from gradvitals_collector.gather import MERGE_DEADLINE_S
 from gradvitals_protocol.messages import Evidence, Placement, Query, Refusal, Restart, Verdict
 from reference import assert_close
-from wire import Peer, new_hub
-
-
-def pair(**options):
-    hub = new_hub()
-    return [Peer(hub, rank=rank, world_size=2, **options) for rank in range(2)]
+from wire import Peer, new_hub, pair
 
 
 def test_shards_add_up_and_replicas_count_once_whoever_is_ahead():
@@ -93,8 +88,8 @@ def test_a_verdict_waits_for_the_other_ranks():
     first.send(Query(1, 1, 5.0, False))
     assert first.got(Verdict) == []
     second.publish(0, {"w": [nan]})
-    [verdict] = first.hub.tick(1.0)[first.address]
-    assert verdict.audit.first_non_finite_step == 0
+    first.tick(1.0)
+    assert first.got(Verdict)[0].audit.first_non_finite_step == 0
 
 
 def test_ranks_that_disagree_on_their_version_are_a_mismatch():

@@ -29,24 +29,39 @@ EXAMPLES = [
     m.Restart(),
     m.Refusal("no"),
     m.Notice(3, "unseen"),
+    m.Pulse(2.5, "step (train.py:3)", True),
+    m.HistogramRequest("w"),
+    m.Query(1, 2, 0.5, True, m.Ending.CRASHED, "ValueError"),
+    m.Step(3, m.Facts(0, time_s=1.5), b"\0", bytes(64), None, histogram=m.Histogram(0, [-3], [1], [2]), is_thin=True),
     m.Step(2, m.Facts(0), b"\0", None, bytes(8), m.Evidence([1.0, math.inf], 2, [0], bytes(64), [b"", bytes(8)])),
 ]
 
 
 def test_every_message_survives_the_trip():
     layout = m.Layout(["w", "b"], ["[2]", None], ["float32", None], [m.PLAIN, m.Placement(1, 2, 0, 1, 2)])
-    *others, decoded = decode(encode([*EXAMPLES, layout]))
+    preview = m.Preview(layout, EXAMPLES[1])
+    *others, decoded, previewed = decode(encode([*EXAMPLES, layout, preview]))
     assert others == EXAMPLES
-    assert repr(decoded) == repr(layout)
-    assert {type(message) for message in [*others, decoded]} == set(m.MESSAGES)
+    assert (repr(decoded), repr(previewed)) == (repr(layout), repr(preview))
+    assert {type(message) for message in [*others, decoded, previewed]} == set(m.MESSAGES)
 
 
 def test_the_wire_form_is_the_documented_one():
-    assert msgpack.unpackb(encode([m.Ack(3), m.Query(1, 2, 0.5, True)])) == [1, [[6, [3]], [4, [1, 2, 0.5, True]]]]
+    frame = encode([m.Ack(3, 4, 5, 6), m.Query(1, 2, 0.5, True)])
+    assert msgpack.unpackb(frame) == [1, [[6, [3, 4, 5, 6]], [4, [1, 2, 0.5, True, "clean", None]]]]
 
 
 def test_fields_added_by_a_newer_peer_are_ignored():
-    assert list(decode(msgpack.packb([VERSION, [[6, [3, "new"]]]]))) == [m.Ack(3)]
+    assert list(decode(msgpack.packb([VERSION, [[6, [3, 4, 5, 6, "new"]]]]))) == [m.Ack(3, 4, 5, 6)]
+
+
+def test_fields_that_an_older_peer_lacks_get_their_defaults():
+    assert list(decode(msgpack.packb([VERSION, [[6, [3]], [4, [1, 2, 0.5, True]]]]))) == [m.Ack(3), EXAMPLES[3]]
+
+
+def test_a_frame_that_would_swell_in_memory_is_refused():
+    [error] = decode(msgpack.packb([VERSION, [[0] * 100_000] * 50]))
+    assert "over 4,000,000 values" in str(error)
 
 
 def test_another_version_is_named():

@@ -16,6 +16,8 @@ import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from gradvitals_protocol.keys import Keys
+
 ROOT = Path(__file__).parents[2]
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -89,8 +91,9 @@ def samples(text, run):
 
 
 class CollectorProcess:
-    def __init__(self, state, *options):
-        self.state, self.options = state, options
+    def __init__(self, state, *options, token="", prepare=None):
+        self.state, self.options, self.token, self.prepare = state, options, token, prepare
+        self.headers = {"Authorization": f"Bearer {Keys(token).read_credential}"} if token else {}
         self.endpoint, self.url = "tcp://127.0.0.1:0", "http://127.0.0.1:0"
         state.mkdir(exist_ok=True)
         self.start()
@@ -102,7 +105,10 @@ class CollectorProcess:
         options = ["--listen", self.endpoint, "--http", self.url.removeprefix("http://"), "--state", self.state]
         with (self.state / "log").open("a") as log:
             self.process = subprocess.Popen(
-                [sys.executable, "-m", "gradvitals_collector", "collect", *options, *self.options], stderr=log
+                [sys.executable, "-m", "gradvitals_collector", "collect", *options, *self.options],
+                stderr=log,
+                env=os.environ | {"GRADVITALS_TOKEN": self.token},
+                preexec_fn=self.prepare,
             )
         eventually(lambda: address.exists() or self.process.poll() is not None)
         assert address.exists(), self.log()
@@ -116,11 +122,14 @@ class CollectorProcess:
     def log(self):
         return (self.state / "log").read_text()
 
+    def get(self, path):
+        return get(self.url + path, self.headers)
+
     def report(self, run):
-        return json.loads(get(f"{self.url}/api/runs/{urllib.parse.quote(run, safe='')}"), parse_constant=pytest.fail)
+        return json.loads(self.get(f"/api/runs/{urllib.parse.quote(run, safe='')}"), parse_constant=pytest.fail)
 
     def metrics(self, run):
-        return samples(get(f"{self.url}/metrics"), run)
+        return samples(self.get("/metrics"), run)
 
     def __enter__(self):
         return self

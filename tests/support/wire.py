@@ -4,9 +4,11 @@ import itertools
 
 import numpy as np
 
-from gradvitals_collector.config import DEFAULTS
+from gradvitals_collector.config import DEFAULTS, Retention
 from gradvitals_collector.hub import Hub
+from gradvitals_collector.keeper import Keeper
 from gradvitals_collector.report import report
+from gradvitals_collector.store import Store
 from gradvitals_kernels.spans import CODE, locate
 from gradvitals_kernels.summary import summarize_spans
 from gradvitals_protocol.codec import encode
@@ -15,8 +17,12 @@ from gradvitals_protocol.messages import Facts, Hello, Layout, Placement, Query,
 _streams = itertools.count()
 
 
-def new_hub(config=DEFAULTS):
-    return Hub("http://127.0.0.1:1", config)
+def new_hub(config=DEFAULTS, path=None, now_s=0.0, **retention):
+    return Hub("http://127.0.0.1:1", Keeper(Store(path), config, Retention(**retention), now_s))
+
+
+def deliver(hub, peer, frame, now_s):
+    return hub.receive(peer, frame, now_s).get(peer, []) + hub.settle(now_s).get(peer, [])
 
 
 class Peer:
@@ -33,12 +39,15 @@ class Peer:
         model=None,
         version="1",
         now_s=0.0,
+        **identity,
     ):
         number = next(_streams)
         self.hub, self.whole, self.model, self.now_s = hub, whole, model, now_s
         self.placements = dict.fromkeys(sharded, Placement(rank, 0)) | (placements or {})
         self.default = Placement(group=0 if whole else None)  # as under DDP
-        self.hello = Hello(run, f"stream{number}", float(number), rank, world_size, f"node-{rank}", version, 0)
+        self.hello = Hello(
+            run, f"stream{number}", float(number), rank, world_size, f"node-{rank}", version, 0, **identity
+        )
         self.sequence = 0
         self.connect()
 
@@ -48,7 +57,13 @@ class Peer:
         self.send(self.hello)
 
     def send(self, *messages):
-        self.replies += self.hub.receive(self.address, encode(messages), self.now_s).get(self.address, [])
+        self.replies += deliver(self.hub, self.address, encode(messages), self.now_s)
+
+    def move_to(self, hub, unstored=()):
+        """As an agent does when its collector has been restarted."""
+        self.hub = hub
+        self.connect()
+        self.send(*unstored)
 
     def messages(self, step, gradients, evidence=None, **facts):
         arrays = [np.array(g, np.float32) if isinstance(g, list) else g for g in gradients.values()]
@@ -64,8 +79,12 @@ class Peer:
     def publish(self, step, gradients, evidence=None, **facts):
         self.send(*self.messages(step, gradients, evidence, **facts))
 
-    def close(self):
-        self.send(Query(1, self.sequence, 0.0, True))
+    def close(self, *ending):
+        self.send(Query(1, self.sequence, 0.0, True, *ending))
+
+    def tick(self, now_s):
+        self.now_s = now_s
+        self.replies += self.hub.tick(now_s).get(self.address, []) + self.hub.settle(now_s).get(self.address, [])
 
     def got(self, kind):
         return [reply for reply in self.replies if isinstance(reply, kind)]
@@ -79,6 +98,11 @@ class Peer:
 
     def incidents(self, *fields):
         return told(self.report(), *fields)
+
+
+def pair(hub=None, **options):
+    hub = hub or new_hub()
+    return [Peer(hub, rank=rank, world_size=2, **options) for rank in range(2)]
 
 
 def told(report, *fields):

@@ -6,8 +6,10 @@ import pytest
 import torch
 
 import gradvitals
+from curves import alerts, verdict
 from faults import FAULTS
 from healthy import HEALTHY, PRETRAINED, fine_tune
+from processes import get
 
 
 @pytest.fixture
@@ -23,13 +25,18 @@ def incidents_of(collector, run):
 
 
 @pytest.mark.parametrize("fault", FAULTS.values(), ids=FAULTS)
-def test_a_fault_gives_its_one_incident_within_50_steps(incidents_of, fault):
+def test_a_fault_gives_its_one_incident_within_50_steps_and_again_in_replay(
+    incidents_of, fault, collector, run, tmp_path
+):
     incidents = incidents_of(fault.make, (fault.step or 0) + 50)
     [incident] = [one for one in incidents if one.severity in (fault.severity, "warning", "critical")]
     found = incident.kind, incident.severity, incident.where, incident.phase
     assert found == (fault.kind, fault.severity, fault.where, fault.phase), incident.message
     assert fault.step in (None, incident.step)
     assert fault.words in incident.message
+    replayed = verdict(tmp_path, get(f"{collector.url}/api/recordings/{run}"))
+    fields = "kind", "severity", "step", "where", "phase", "message"
+    assert alerts(replayed, *fields) == alerts(collector.report(run), *fields)
 
 
 @pytest.mark.parametrize("name", ["dead_relu", "sigmoid_stack", "replaced", "pinned_tanh", "deep_in_forward"])

@@ -329,7 +329,7 @@ class Capture:
                     step.facts.learning_rate = largest_rate(self._optimizer(), self.stream)
                 # Distributed checkpointing takes such a step to make the optimizer's state.
                 is_idle = not (step.backwards or skipped) and step.facts.learning_rate == 0
-                step.is_spent = is_idle and reading.summaries().total().norm == 0
+                step.is_spent = is_idle and reading.summaries.total().norm == 0
             if not step.is_spent:
                 step.facts.has_rival = 0 < step.backwards < self._watch.backwards - self.stepped_at
                 self._reporter.report(step, self._watch.take_note(self), self._watch.backwards > self.stepped_at)

@@ -25,7 +25,7 @@ class Clip:
 
     def by_value(self, limit: Any) -> None:
         if not self._facts.clipped:
-            rows = self._reading.summaries().table[self._parameters.positions_of(self._clipped)]
+            rows = self._reading.summaries.table[self._parameters.positions_of(self._clipped)]
             self._facts.clipped = bool(rows[:, ABS_MAX].max() > float(limit) or rows[:, INFS].any())
         else:
             self._facts.clip_factor = None
@@ -37,7 +37,7 @@ class Clip:
                 self._shrank(float(limit) / (total + _TORCH_EPSILON))
             return
         # To read a DTensor's norm would take a collective. A small gradient shows afterwards what the clip did.
-        table = self._reading.summaries().table
+        table = self._reading.summaries.table
         positions = np.array(self._parameters.positions_of(self._clipped))
         if len(positions := positions[table[positions, NORM] > 0]):
             position = int(positions[table[positions, COUNT].argmin()])

@@ -53,7 +53,7 @@ class Edits:
         `unreduced` says that there are other ranks, and that no framework has reduced the early reading. If the loop
         then did, the second result is this rank's own norm.
         """
-        first, second = early.reading.summaries(), late.reading.summaries()
+        first, second = early.reading.summaries, late.reading.summaries
         before, after = first.total().norm, second.total().norm
         if not (math.isfinite(before) and math.isfinite(after)):
             if replaced and math.isfinite(after):

@@ -8,12 +8,13 @@ from weakref import ref
 import torch
 from torch import Tensor, is_grad_enabled
 
+from gradvitals.activity import clock
 from gradvitals.outlines import Modules
 from gradvitals.pytorch import origins
 from gradvitals.pytorch.grading import plain, tensors_in
 from gradvitals.pytorch.internals import backward_id, is_compiled, is_tracing, sequence_number, skip_code, version_of
 from gradvitals.pytorch.measuring import Measuring
-from gradvitals.pytorch.taps import Began, Tap, clock
+from gradvitals.pytorch.taps import Began, Tap
 from gradvitals.pytorch.trace import Culprit
 from gradvitals_kernels.activations import Activation, load_sampling, view_of
 from gradvitals_kernels.formats import FINITE, GLANCED

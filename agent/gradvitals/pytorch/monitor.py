@@ -17,7 +17,7 @@ from gradvitals.pytorch.capture import Capture
 from gradvitals.pytorch.forward import Forward
 from gradvitals.pytorch.parameters import Parameters
 from gradvitals.pytorch.watch import Watch
-from gradvitals.settings import DEFAULT_OUTBOX_BYTES, Globs, Payload, Settings, whole_number
+from gradvitals.settings import DEFAULT_OUTBOX_BYTES, Endpoints, Globs, Payload, Settings, whole_number
 from gradvitals.stream import Stream
 from gradvitals_protocol.limits import MAX_STEP
 from gradvitals_protocol.text import check_run_name, clean_name
@@ -107,7 +107,8 @@ def attach(
     run: str | None = None,
     *,
     step: int = 0,
-    endpoint: str | None = None,
+    endpoint: Endpoints = None,
+    token: str | None = None,
     payload: Payload = "auto",
     include: Globs = None,
     exclude: Globs = None,
@@ -134,8 +135,8 @@ def attach(
         if not isinstance(value, bool):
             raise TypeError(f"{name} must be True or False, got {_shown(value)}")
     step = whole_number("step", step, 0, MAX_STEP)
-    settings = Settings.resolve(run, None, None, endpoint, payload, outbox_bytes, include, exclude, sharded)
-    asked = run, settings.endpoint
+    settings = Settings.resolve(run, None, None, endpoint, token, payload, outbox_bytes, include, exclude, sharded)
+    asked = run, settings.endpoints
     for earlier, asked_then in list(_asked_for.items()):
         if asked_then == asked and earlier._gives_way_to(model, optimizers):
             earlier.close()

@@ -5,7 +5,6 @@ transformer's fast path. `Module.__call__` first looks for a compiled call, so `
 the class.
 """
 
-import itertools
 import os
 import weakref
 from collections.abc import Callable
@@ -14,6 +13,7 @@ from typing import Any
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
+from gradvitals.activity import clock
 from gradvitals.log import swallow
 from gradvitals.pytorch import internals
 from gradvitals.pytorch.internals import get_eval_frame_callback, sequence_number, skip_code
@@ -23,7 +23,6 @@ from gradvitals_kernels.formats import FINITE
 Began = tuple[int, int]  # by `clock`, and by autograd's count of operations
 See = Callable[["Tap", nn.Module, Began | None, tuple[Any, ...], dict[str, Any], Any], None]
 
-clock = itertools.count()
 _taps: dict[int, tuple["Tap", ...]] = {}  # by the module's id
 os.register_at_fork(after_in_child=_taps.clear)
 

@@ -11,6 +11,7 @@ from gradvitals_kernels.spans import locate
 from gradvitals_kernels.summary import summarize_spans
 from gradvitals_protocol.messages import Layout, Sample
 
+_RUNS = 16  # of 64 values, from each parameter
 _TURN = 32  # parameters in one sample
 _LEFT_OUT = "no attached optimizer has them. Check the parameters that the optimizer was given, or freeze these"
 _REPLACED = "the optimizer still holds the tensors that they replaced. Build it again after changing the model"
@@ -79,4 +80,4 @@ class Weights:
 
 def _pick(read: Callable[[int], Any], positions: Sequence[int]) -> Table:
     spans = locate(map(read, positions))
-    return load_sampling().pick_values(spans.rows)  # type: ignore[no-any-return]
+    return load_sampling().pick_values(spans.rows, _RUNS)  # type: ignore[no-any-return]

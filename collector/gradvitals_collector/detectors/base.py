@@ -1,6 +1,6 @@
 """What a detector sees, and what it says."""
 
-from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -25,11 +25,12 @@ class Finding:
     where: str | None = None
     rank: int | None = None
     phase: str | None = None
-    cause: Hashable = None
+    cause: str | int | None = None
     corrects: bool = False  # it may know better where and when the open incident began
     symptom_of: tuple[Kind, ...] = ()  # while one of these is open, it opens nothing
     sequel_of: tuple[Kind, ...] = ()  # nor if the run has ever had a critical one of these
     family: Kind | None = None  # findings of a family are one incident, which a graver one takes over
+    is_timed: bool = False  # a clock finds it and closes it, not steps
 
 
 class RunView(Protocol):
@@ -40,6 +41,12 @@ class RunView(Protocol):
 
     @property
     def last_clean_step(self) -> int | None: ...
+
+    @property
+    def step_number(self) -> int: ...
+
+    @property
+    def longest_pause_s(self) -> float: ...
 
     @property
     def auditor(self) -> Auditor: ...
@@ -64,11 +71,10 @@ class Detector(Protocol):
     def check(self, step: MergedStep, run: RunView) -> Iterator[Finding]: ...
 
 
-def name_ranks(ranks: Sequence[int], run: RunView) -> str:
-    """The first few, with their hosts."""
-    shown = ", ".join(f"{rank} ({run.ranks[rank].hello.host})" for rank in ranks[:4])
-    more = f" and {len(ranks) - 4:,} more" if len(ranks) > 4 else ""
-    return f"rank{'s' * (len(ranks) > 1)} {shown}{more}"
+class Watch(Protocol):
+    """Shown the run once a second, steps or no steps. Its incidents close as soon as it stops finding them."""
+
+    def check(self, run: RunView, now_s: float) -> Iterator[Finding]: ...
 
 
 def common_place(names: list[str]) -> str | None:

@@ -6,7 +6,7 @@ import numpy as np
 from gradvitals_collector.alignment import Mask
 from gradvitals_collector.detectors.base import Finding, RunView, common_place, name_some
 from gradvitals_collector.detectors.points import Follower, Found, Points, worth_telling
-from gradvitals_collector.merge import MergedStep
+from gradvitals_collector.figures import Figures
 from gradvitals_kernels import trends
 from gradvitals_kernels.formats import NORM, Table
 from gradvitals_kernels.trends import HIGHS, IS_OUT, JUMP, LEVEL, SEEN, SINCE, START, TREND, WANDER
@@ -47,14 +47,14 @@ class BlowUp(Follower):
         self._highest_old_rate = 0.0
         self._was_negative = False
 
-    def follow(self, points: Points, run: RunView, step: MergedStep | None = None) -> Found:
+    def follow(self, points: Points, run: RunView, step: Figures | None = None) -> Found:
         spike, explosion = run.config.loss_spike, run.config.exploding_gradients
-        with np.errstate(all="ignore"):
-            logs = np.log(points.norms)
+        logs = trends.logs_of(points.norms)
         loss = trends.judge(self._losses, points.steps, points.losses, spike.spreads, 0, spike.rise, spike.points)
         rules = explosion.spreads, math.log(explosion.factor), 0, explosion.points
         norm = trends.judge(self._norms, points.steps, logs, *rules)
-        layer = self._judge_layers(step, run, math.exp(norm[0, LEVEL])) if step and step.total else -1
+        detailed = step if step is not None and step.total and not step.is_thin else None
+        layer = self._judge_layers(detailed, run, math.exp(norm[0, LEVEL])) if detailed else -1
         if len(loss) > 1 or loss[0, IS_OUT] or norm[0, IS_OUT] or layer >= 0:
             with np.errstate(all="ignore"):
                 risen, exploded = loss[:, IS_OUT] > 0, _is_exploded(logs, norm, loss, explosion.factor) | (layer >= 0)
@@ -62,13 +62,13 @@ class BlowUp(Follower):
             for i in worth_telling(risen & ~grave, grave, exploded):
                 in_norm = _Norm(points.norms[i], norm[i], layer) if exploded[i] or norm[i, HIGHS] >= 2 else None
                 if grave[i] or exploded[i]:
-                    yield i, self._tell(points.losses[i], loss[i] if grave[i] else None, in_norm, step, run)
+                    yield i, self._tell(points.losses[i], loss[i] if grave[i] else None, in_norm, detailed, run)
                 elif risen[i]:
                     text = f"{_loss_rose(points.losses[i], loss[i])}, which is no sure sign of trouble in this run."
                     yield i, Finding(Kind.LOSS_SPIKE, Severity.INFO, int(loss[i, SINCE]), text, cause="excused")
         self._remember(points)
 
-    def _judge_layers(self, step: MergedStep, run: RunView, usual_norm: float) -> int:
+    def _judge_layers(self, step: Figures, run: RunView, usual_norm: float) -> int:
         if step.names is not self._names:
             old, blank = dict(zip(self._names, self._layers, strict=True)), np.zeros(trends.LAYER_COLUMNS)
             self._names = step.names
@@ -104,21 +104,21 @@ class BlowUp(Follower):
         return grave
 
     def _remember(self, points: Points) -> None:
-        rates = points.rates.tolist()
-        self._rates += [rate if rate > 0 else 0.0 for rate in rates]
+        for rate in points.rates.tolist():
+            self._rates.append(rate if rate > 0 else 0.0)
         if len(self._rates) > 2 * _RESTART_POINTS:
             self._highest_old_rate = max(self._highest_old_rate, *self._rates[:-_RESTART_POINTS])
             del self._rates[:-_RESTART_POINTS]
         self._was_negative |= min(0, *points.losses.tolist()) < 0
 
     def _tell(
-        self, loss: float, of_loss: Table | None, norm: _Norm | None, step: MergedStep | None, run: RunView
+        self, loss: float, of_loss: Table | None, norm: _Norm | None, step: Figures | None, run: RunView
     ) -> Finding:
         began, seen, where = [], [], None
         if of_loss is not None:
             began, seen = [of_loss[SINCE]], [_loss_rose(loss, of_loss)]
         if norm is not None:
-            names = self._most_grown(step) if step is not None and step.total else []
+            names = self._most_grown(step) if step is not None else []
             where, chiefly = (
                 common_place(names) if names else None,
                 f", most of all in {name_some(names)}" if names else "",
@@ -144,7 +144,7 @@ class BlowUp(Follower):
         text = f"{', and '.join(seen)}. {advice}"
         return Finding(kind, severity, int(min(began)), text, where, symptom_of=causes, family=Kind.EXPLODING_GRADIENTS)
 
-    def _most_grown(self, step: MergedStep) -> list[str]:
+    def _most_grown(self, step: Figures) -> list[str]:
         """None if that is most of the model."""
         norms, levels = step.summaries.table[:, NORM], self._layers[:, trends.LAYER_LEVEL]
         known = (norms > 0) & (levels != 0)

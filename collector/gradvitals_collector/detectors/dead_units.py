@@ -3,7 +3,7 @@ from collections.abc import Iterator
 
 from gradvitals_collector.detectors.base import Finding, RunView, and_others
 from gradvitals_collector.detectors.streaks import Streaks
-from gradvitals_collector.merge import MergedStep
+from gradvitals_collector.figures import Figures
 from gradvitals_kernels.activations import DEAD_WINDOW_SAMPLES
 from gradvitals_protocol.incidents import Kind, Severity
 
@@ -17,13 +17,12 @@ class DeadUnits:
         self._dead = Streaks()
         self._sampled_at: deque[int] = deque(maxlen=64)
 
-    def check(self, step: MergedStep, run: RunView) -> Iterator[Finding]:
+    def check(self, step: Figures, run: RunView) -> Iterator[Finding]:
         if not run.samples.is_new or run.is_paging(Kind.NON_FINITE):
             return
         outputs = run.samples.outputs
         self._sampled_at.append(step.facts.step)
-        dead = (name for name, output in outputs.items() if output.is_dead)
-        if held := self._dead.update(dead, step.facts.step, _HOLD_STEPS):
+        if held := self._dead.update(run.samples.dead, step.facts.step, _HOLD_STEPS):
             name = next(iter(held))
             window = [number for number in self._sampled_at if number <= held[name]][-DEAD_WINDOW_SAMPLES:]
             text = (

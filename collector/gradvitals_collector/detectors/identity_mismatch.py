@@ -1,6 +1,7 @@
 from collections.abc import Iterator
 
-from gradvitals_collector.detectors.base import Finding, RunView, name_ranks
+from gradvitals_collector.detectors.base import Finding, RunView
+from gradvitals_collector.gather import name_ranks
 from gradvitals_collector.merge import MergedStep
 from gradvitals_protocol.incidents import Kind, Severity
 
@@ -14,7 +15,8 @@ class IdentityMismatch:
         if not (mismatches := run.auditor.mismatches):
             return
         told = "; ".join(
-            f"{found.field.replace('_', ' ')} is {found.observed} on {name_ranks(ranks, run)}, not {found.expected}"
+            f"{found.field.replace('_', ' ')} is {found.observed} on {name_ranks(ranks, run.ranks)}, "
+            f"not {found.expected}"
             for found, ranks in mismatches[:_MOST_TOLD]
         )
         odd = {rank for _, ranks in mismatches for rank in ranks}

@@ -2,8 +2,7 @@ from collections.abc import Iterator
 
 from gradvitals_collector.detectors.base import Finding, RunView
 from gradvitals_collector.detectors.origin_words import advice_on, place_of
-from gradvitals_collector.merge import MergedStep
-from gradvitals_collector.origins import origin_in_backward, reported_origin
+from gradvitals_collector.figures import Figures
 from gradvitals_protocol.incidents import Kind, Severity
 
 
@@ -18,7 +17,7 @@ class LossScaleCollapse:
         self._skips = self._first_step = 0
         self._first_scale = 0.0
 
-    def check(self, step: MergedStep, run: RunView) -> Iterator[Finding]:
+    def check(self, step: Figures, run: RunView) -> Iterator[Finding]:
         scale = step.facts.loss_scale
         if not step.facts.skipped or scale is None:
             self._skips = 0
@@ -35,7 +34,7 @@ class LossScaleCollapse:
                 f"the loss scaler has skipped {self._skips} updates in a row, and its scale went from "
                 f"{self._first_scale:g} to {scale:g}. The model is not training."
             )
-            origin, _ = reported_origin(step, []) or (origin_in_backward(step), [])
+            origin = step.cause.origin if step.cause else None
             where, phase = (origin.where, origin.phase) if origin else (None, None)
             if origin:
                 text += f" The first bad value is in {phase}, {place_of(origin)}. {advice_on(origin, all_zero=False)}"

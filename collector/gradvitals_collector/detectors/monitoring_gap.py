@@ -2,7 +2,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from gradvitals_collector.detectors.base import Finding, RunView, common_place, name_ranks
+from gradvitals_collector.detectors.base import Finding, RunView, common_place
+from gradvitals_collector.gather import name_ranks
 from gradvitals_collector.merge import MergedStep
 from gradvitals_protocol.incidents import Kind, Severity
 from gradvitals_protocol.messages import Notice
@@ -47,7 +48,7 @@ class MonitoringGap:
 def _absent_ranks(step: MergedStep, run: RunView) -> Finding:
     late = sorted(run.ranks.keys() - step.parts.keys())
     unmet = step.absent_ranks - len(late)
-    who = [f"nothing came from {name_ranks(late, run)}"] if late else []
+    who = [f"nothing came from {name_ranks(late, run.ranks)}"] if late else []
     who += [f"{counted(unmet, 'rank')} never connected"] if unmet else []
     unknown = step.total is None
     outcome = "its global norm is unknown" if unknown else "its figures come from the other replicas"
@@ -59,6 +60,23 @@ def _absent_ranks(step: MergedStep, run: RunView) -> Finding:
 def lost_steps(count: int, rank: int, step: int) -> Finding:
     text = f"{counted(count, 'step')} of rank {rank} never arrived, and went unchecked; the training log says why."
     return Finding(_GAP, Severity.WARNING, step, text, rank=rank, cause="lost")
+
+
+def thin_steps(step: int) -> Finding:
+    text = "a full outbox kept only the totals of some steps, so their parameters were not checked one by one."
+    return Finding(_GAP, Severity.INFO, step, text, cause="thin")
+
+
+def lost_history(step: int, because: str) -> Finding:
+    return Finding(_GAP, Severity.WARNING, step, f"{because} The collector's log has the details.", cause="history")
+
+
+def failing_store(step: int, because: str) -> Finding:
+    text = (
+        f"the collector cannot write to its store: {because}. It goes on checking, and the agents keep what they can, "
+        "but a crash of the collector now would lose steps."
+    )
+    return Finding(_GAP, Severity.WARNING, step, text, cause="store", is_timed=True)
 
 
 def unseen_steps(notice: Notice, rank: int) -> Finding:

@@ -5,7 +5,7 @@ import numpy as np
 from gradvitals_collector.config import NoProgress as Thresholds
 from gradvitals_collector.detectors.base import Finding, RunView
 from gradvitals_collector.detectors.points import Follower, Found, Points
-from gradvitals_collector.merge import MergedStep
+from gradvitals_collector.figures import Figures
 from gradvitals_protocol.incidents import Kind, Severity
 
 _CHECK_EVERY = 10  # points
@@ -41,7 +41,7 @@ class NoProgress(Follower):
         self._stuck: tuple[str, float] | None = None  # the words, and the level
         self._is_warming_up = self._is_settled = False
 
-    def follow(self, points: Points, run: RunView, step: MergedStep | None = None) -> Found:
+    def follow(self, points: Points, run: RunView, step: Figures | None = None) -> Found:
         config = run.config.no_progress
         if step is not None and step.facts.has_rival:
             return

@@ -1,13 +1,10 @@
-import math
 from collections.abc import Iterator
 
 import numpy as np
 
-from gradvitals_collector.blame import blame
-from gradvitals_collector.detectors.base import Finding, RunView, common_place, name_ranks
+from gradvitals_collector.detectors.base import Finding, RunView, common_place
 from gradvitals_collector.detectors.origin_words import advice_on, place_of
-from gradvitals_collector.merge import MergedStep
-from gradvitals_collector.origins import origin_in_backward, reported_origin
+from gradvitals_collector.figures import Cause, Figures
 from gradvitals_protocol.incidents import Kind, Severity
 from gradvitals_protocol.text import counted
 
@@ -23,7 +20,7 @@ class NonFinite:
         self._skipped_since: int | None = None
         self._skips = 0
 
-    def check(self, step: MergedStep, run: RunView) -> Iterator[Finding]:
+    def check(self, step: Figures, run: RunView) -> Iterator[Finding]:
         if not step.is_non_finite:
             self._skipped_since, self._skips = None, 0
             return
@@ -40,27 +37,19 @@ class NonFinite:
 
         where = common_place([step.names[i] for i in bad])
         what = _what(step, bad.tolist(), where)
-        forward_failed = not math.isfinite(facts.loss or 0) or facts.forward_finite is False
-        phase = "forward" if forward_failed else "backward" if facts.forward_finite else None
-        ranks, reason = blame(step)
-        origin, witnesses = reported_origin(step, ranks) or (None, [])
-        if origin is None and not forward_failed:
-            origin = origin_in_backward(step)
-        if origin is None:
+        phase = "forward" if step.has_failed_forward else "backward" if facts.forward_finite else None
+        cause = step.cause or Cause(batch=facts.batch)
+        if (origin := cause.origin) is None:
             lead, detail = what, _PHASES[phase]
         else:
-            ranks = ranks or (witnesses if len(witnesses) < len(step.parts) else [])
             phase, where = origin.phase, where if origin.phase == "backward" and len(bad) == 1 else origin.where
             lead = f"first non-finite value in {phase}, {place_of(origin)}"
             all_zero = not (len(bad) or step.summaries.total().norm) and bool((step.states >= 0).any())
             detail = f"{what[0].upper()}{what[1:]}. {advice_on(origin, all_zero=all_zero)}"
-        ranks = [rank for rank in ranks if rank in run.ranks]  # a file has none
-        rank = ranks[0] if len(ranks) == 1 else None
-        who = f", {name_ranks(ranks, run)}" if ranks else ""
-        label = (facts if rank is None else step.parts[rank].facts).batch
-        batch = "" if label is None else f", batch {label}"
+        rank = cause.ranks[0] if len(cause.ranks) == 1 else None
+        who, batch = cause.who and f", {cause.who}", "" if cause.batch is None else f", batch {cause.batch}"
         clean = "no clean step before it" if run.last_clean_step is None else f"last clean step {run.last_clean_step}"
-        text = f"{lead}{who}{batch}. {reason}{detail}{outcome}; {clean}."
+        text = f"{lead}{who}{batch}. {cause.reason}{detail}{outcome}; {clean}."
         # A rank that comes late may know more of how it began. Once step numbers go back, they no longer say so.
         yield Finding(Kind.NON_FINITE, severity, first, text, where, rank, phase, corrects=facts.lap == 0)
 
@@ -68,9 +57,9 @@ class NonFinite:
 _PHASES = {"forward": "It began in forward. ", "backward": "The loss was finite. ", None: ""}
 
 
-def _what(step: MergedStep, bad: list[int], where: str | None) -> str:
+def _what(step: Figures, bad: list[int], where: str | None) -> str:
     if not bad:
-        return f"the loss is {step.facts.loss}"
+        return f"the loss is {step.facts.loss}" if step.has_failed_forward else "a gradient is not finite"
     first = step.summaries[bad[0]]
     if len(bad) == 1:
         counts = ((first.nan_count, "NaN"), (first.inf_count, "Inf"))

@@ -1,6 +1,6 @@
 """A stretch of a run's loss and norm. A log gives many points at a time and a live run one, with the same findings."""
 
-import math
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import NamedTuple, Self
@@ -9,7 +9,7 @@ import numpy as np
 
 from gradvitals_collector.alignment import Mask
 from gradvitals_collector.detectors.base import Finding, RunView
-from gradvitals_collector.merge import MergedStep
+from gradvitals_collector.figures import Figures
 from gradvitals_kernels.formats import Table
 
 _LONGEST_SILENCE = 8  # points; well within what would close an incident
@@ -24,13 +24,14 @@ class Points(NamedTuple):
     rates: Table
 
     @classmethod
-    def of(cls, step: MergedStep) -> Self:
+    def of(cls, step: Figures) -> Self:
         facts = step.facts
         loss, norm = facts.loss, None if step.total is None else step.total.norm
-        figures = [facts.step, loss, norm, facts.learning_rate]
-        return cls(*np.array([[math.nan if figure is None else figure] for figure in figures], float))
+        figures = np.array((facts.step, loss, norm, facts.learning_rate), float)  # None becomes NaN
+        return cls(figures[:1], figures[1:2], figures[2:3], figures[3:])
 
 
+_points_of = functools.lru_cache(maxsize=1)(Points.of)  # for all the followers
 Found = Iterator[tuple[int, Finding]]  # each with its point's index
 
 
@@ -38,12 +39,12 @@ class Follower(ABC):
     """A detector that needs nothing but points."""
 
     @abstractmethod
-    def follow(self, points: Points, run: RunView, step: MergedStep | None = None) -> Found:
+    def follow(self, points: Points, run: RunView, step: Figures | None = None) -> Found:
         """Of `run` it may read only the config: the incidents are those from before the first point."""
 
-    def check(self, step: MergedStep, run: RunView) -> Iterator[Finding]:
-        if not step.is_non_finite:
-            yield from (finding for _, finding in self.follow(Points.of(step), run, step))
+    def check(self, step: Figures, run: RunView) -> Iterator[Finding]:
+        for _, finding in () if step.is_non_finite else self.follow(_points_of(step), run, step):
+            yield finding
 
 
 def worth_telling(*masks: Mask) -> list[int]:

@@ -2,8 +2,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from gradvitals_collector.alignment import compare_replicas, differ, has_non_finite
-from gradvitals_collector.detectors.base import Finding, RunView, common_place, name_ranks
+from gradvitals_collector.alignment import compare_replicas, has_non_finite
+from gradvitals_collector.detectors.base import Finding, RunView, common_place
+from gradvitals_collector.gather import name_ranks
 from gradvitals_collector.merge import MergedStep
 from gradvitals_kernels.formats import MEAN, NORM, Integers, Table
 from gradvitals_protocol.incidents import Kind, Severity
@@ -36,25 +37,27 @@ class ReplicaMismatch:
             rows = np.flatnonzero(step.disputed[aligned.name] & (step.row_states >= 0))
             findings += _compare("gradient", rows, step.rows[rows], step, run)
         if weighed := [(aligned.first_row[rank], *part.weights) for rank, part in step.parts.items() if part.weights]:
-            rows = np.concatenate([np.add(first, positions) for first, positions, _ in weighed])
+            rows = np.concatenate([first + positions for first, positions, _ in weighed])
             findings += _compare("weight", rows, np.concatenate([table for *_, table in weighed]), step, run)
         yield from sorted(findings, key=lambda finding: finding.severity != Severity.CRITICAL)[:1]
 
 
 def _compare(what: str, rows: Integers, table: Table, step: MergedStep, run: RunView) -> list[Finding]:
     aligned = step.alignment
+    if not compare_replicas(table, aligned.piece[rows], len(aligned.name_of_piece))[1].any():
+        return []
     comparable = ~aligned.has_conflicting_forms[aligned.name[rows]]
     for declared, sets in ((True, aligned.promise[rows]), (False, aligned.piece[rows])):
-        differing = np.flatnonzero(compare_replicas(table, sets)[1] & comparable)
+        differing = np.flatnonzero(compare_replicas(table, sets, len(aligned.name))[1] & comparable)
         if not len(differing):
             continue
         names = [step.names[i] for i in np.unique(aligned.name[rows[differing]])]
         first = differing[aligned.name[rows[differing]].argmin()]
         replicas = np.flatnonzero(sets == sets[first])
         usual, odd = _usual_and_odd(table[replicas])
-        ranks = aligned.rank[rows[replicas]].tolist()
+        ranks = aligned.ranks_of(rows[replicas]).tolist()
         sides = " and ".join(
-            f"{_figures(table[replicas[i]])} on {name_ranks([ranks[i]], run)}" for i in (usual, odd[0])
+            f"{_figures(table[replicas[i]])} on {name_ranks([ranks[i]], run.ranks)}" for i in (usual, odd[0])
         )
         text = (
             f"the {what}s of {counted(len(names), 'replicated parameter')} differ between ranks. {names[0]} has "
@@ -68,7 +71,11 @@ def _compare(what: str, rows: Integers, table: Table, step: MergedStep, run: Run
 
 def _usual_and_odd(table: Table) -> tuple[int, Integers]:
     """A replica that most agree with, if most agree, and those that differ from it."""
-    candidates = [(i, np.flatnonzero(differ(table, table[[i]]))) for i in (0, 1, -1)]
+    candidates = []
+    for i in (0, 1, len(table) - 1):
+        pairs = np.stack([np.broadcast_to(table[i], table.shape), table], axis=1).reshape(-1, table.shape[1])
+        differing = compare_replicas(pairs, np.arange(len(pairs)) // 2, len(table))[1]
+        candidates.append((i, np.flatnonzero(differing.reshape(-1, 2).any(axis=1))))
     return min(candidates, key=lambda pair: len(pair[1]) or len(table))
 
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from gradvitals_collector.detectors.base import Finding, RunView, and_others, common_place
 from gradvitals_collector.detectors.streaks import Streaks
-from gradvitals_collector.merge import MergedStep
+from gradvitals_collector.figures import Figures
 from gradvitals_collector.samples import nears_float16_limit
 from gradvitals_kernels.formats import ABS_MAX, FLOAT16, FLOAT16_LIMIT
 from gradvitals_protocol.incidents import Kind, Severity
@@ -22,12 +22,12 @@ class Saturation:
     def __init__(self) -> None:
         self._pinned = Streaks()
 
-    def check(self, step: MergedStep, run: RunView) -> Iterator[Finding]:
+    def check(self, step: Figures, run: RunView) -> Iterator[Finding]:
         if run.is_paging(Kind.NON_FINITE):
             return
         number, outputs, config = step.facts.step, run.samples.outputs, run.config.saturation
         if run.samples.is_new:
-            pinned = (name for name, output in outputs.items() if output.is_pinned and output.feeds_a_layer)
+            pinned = run.samples.pinned
             if held := self._pinned.update(pinned if run.progress.loss_share > _LEARNED else (), number, config.steps):
                 first = outputs[name := next(iter(held))]
                 text = (
@@ -37,7 +37,7 @@ class Saturation:
                     "normalisation and the learning rate."
                 )
                 yield Finding(Kind.SATURATION, Severity.WARNING, held[name], text, name or None, cause="pinned")
-            if near := [name for name, output in outputs.items() if output.nears_limit]:
+            if near := run.samples.near_limit:
                 # A dropout or a residual sum may be first past the line, with values that were made just before it.
                 peak = outputs[near[0]].figures.abs_max
                 name = next(n for n, output in outputs.items() if output.headroom and output.figures.abs_max > peak / 2)

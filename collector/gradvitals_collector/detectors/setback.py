@@ -3,7 +3,7 @@ import math
 
 from gradvitals_collector.detectors.base import Finding, RunView
 from gradvitals_collector.detectors.points import Follower, Found, Points
-from gradvitals_collector.merge import MergedStep
+from gradvitals_collector.figures import Figures
 from gradvitals_protocol.incidents import Kind, Severity
 
 _BLOCK_POINTS, _HOLD_BLOCKS = 10, 5
@@ -31,7 +31,7 @@ class Setback(Follower):
     def _is_told(self) -> bool:
         return self._bad_blocks >= _HOLD_BLOCKS
 
-    def follow(self, points: Points, run: RunView, step: MergedStep | None = None) -> Found:
+    def follow(self, points: Points, run: RunView, step: Figures | None = None) -> Found:
         for i, loss in enumerate(() if step is not None and step.facts.has_rival else points.losses.tolist()):
             if not math.isfinite(loss):
                 continue

@@ -2,7 +2,7 @@ from collections import deque
 from collections.abc import Iterator
 
 from gradvitals_collector.detectors.base import Finding, RunView
-from gradvitals_collector.merge import MergedStep
+from gradvitals_collector.figures import Figures
 from gradvitals_protocol.incidents import Kind, Severity
 
 _WINDOW_STEPS = 20
@@ -20,7 +20,7 @@ class StaleGradients:
         self._stale: deque[tuple[int, int]] = deque(maxlen=_WINDOW_STEPS)
         self._discarding: deque[tuple[int, int]] = deque(maxlen=_WINDOW_STEPS)
 
-    def check(self, step: MergedStep, run: RunView) -> Iterator[Finding]:
+    def check(self, step: Figures, run: RunView) -> Iterator[Finding]:
         self._steps += 1
         if step.facts.stale and (since := self._began(self._stale, step, run)) is not None:
             text = (
@@ -36,7 +36,7 @@ class StaleGradients:
             )
             yield Finding(Kind.STALE_GRADIENTS, Severity.INFO, since, text, cause="discarded")
 
-    def _began(self, times: deque[tuple[int, int]], step: MergedStep, run: RunView) -> int | None:
+    def _began(self, times: deque[tuple[int, int]], step: Figures, run: RunView) -> int | None:
         times.append((self._steps, step.facts.step))
         recent = [number for count, number in times if self._steps - count < _WINDOW_STEPS]
         return recent[0] if len(recent) >= run.config.stale_gradients.times else None

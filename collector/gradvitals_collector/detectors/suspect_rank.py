@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from gradvitals_collector.detectors.base import Finding, RunView, name_ranks
+from gradvitals_collector.detectors.base import Finding, RunView
+from gradvitals_collector.gather import name_ranks
 from gradvitals_collector.intake import RankStep
 from gradvitals_collector.merge import MergedStep
 from gradvitals_protocol.incidents import Kind, Severity
@@ -44,9 +45,10 @@ class SuspectRank:
         for rank, how in far.items():
             if self._is_singled_out(rank, peers):
                 text = (
-                    f"the gradient of {name_ranks([rank], run)} has been far from its peers' before the reduction "
-                    f"on {self._lately[rank]} of the last {len(self._window)} steps; at step {step.facts.step} it was "
-                    f"{how}. Check its data first, and its hardware if the trouble stays with that host."
+                    f"the gradient of {name_ranks([rank], run.ranks)} has been far from its peers' before the "
+                    f"reduction on {self._lately[rank]} of the last {len(self._window)} steps; at step "
+                    f"{step.facts.step} it was {how}. Check its data first, and its hardware if the trouble stays "
+                    "with that host."
                 )
                 first_step = self._far_steps[rank][0]
                 yield Finding(Kind.SUSPECT_RANK, Severity.WARNING, first_step, text, rank=rank, cause=rank)

@@ -5,10 +5,11 @@ from typing import Any
 import numpy as np
 
 from gradvitals_collector.alignment import Mask
-from gradvitals_collector.config import VanishingGradients
+from gradvitals_collector.config import Config, VanishingGradients
 from gradvitals_collector.detectors.base import Finding, RunView, common_place, name_some
-from gradvitals_collector.merge import MergedStep
-from gradvitals_kernels.formats import COUNT, NORM, ZEROS, Table
+from gradvitals_collector.figures import Figures
+from gradvitals_kernels.formats import Table
+from gradvitals_kernels.trends import IS_MISSING, rms_of_rows
 from gradvitals_protocol.incidents import Kind, Severity
 from gradvitals_protocol.messages import MISSING
 
@@ -19,8 +20,6 @@ _CONVERGED = 1e-2  # of the strongest layer, against its highest
 _IN_WARM_UP = 1e-4  # of the floor: a layer scale or a zero initialisation holds gradients down until the rate is up
 
 _MISSING, _ZERO, _VANISHING = range(3)
-# What is kept of each parameter. `length` and `since` have an entry for each of those three streaks.
-_RECORD = np.dtype([("length", "i8", 3), ("since", "i8", 3), ("baseline", "f8"), ("level", "f8"), ("waking", "?")])
 
 
 class WeakGradients:
@@ -32,51 +31,49 @@ class WeakGradients:
 
     def __init__(self) -> None:
         self._names: list[str] = []
-        self._records = np.zeros(0, _RECORD)
-        self._is_expert = np.zeros(0, bool)
-        self._batch: list[tuple[int, Any, Mask, Table]] = []
-        self._all_zero: list[tuple[int, bool]] = []  # of the last steps
+        self._lengths, self._onsets = np.zeros((2, 3, 0), np.int64)  # of each parameter's three streaks
+        self._baseline, self._level = np.zeros((2, 0))
+        self._waking, self._is_expert = np.zeros((2, 0), bool)
+        self._batch = np.zeros((_BATCH_STEPS, 0))  # as `rms_of_rows` gives them
+        self._numbers: list[int] = []  # of the batch's steps
+        self._all_zero: list[int] = []  # for each of the last steps, its number if it was, or else -1
         self._longest_rest = 0
         self._highest_top = self._last_top = self._highest_rate = 0.0
 
-    def check(self, step: MergedStep, run: RunView) -> Iterator[Finding]:
-        if step.is_non_finite or step.absent_ranks or run.is_paging(Kind.NON_FINITE):
+    def check(self, step: Figures, run: RunView) -> Iterator[Finding]:
+        if step.is_non_finite or step.is_thin or step.absent_ranks or run.is_paging(Kind.NON_FINITE):
             return
         if step.names is not self._names:
             self._rename(step.names)
         self._highest_rate = self._highest_rate or step.facts.learning_rate or 0
-        self._batch.append((step.facts.step, step.states, step.unknown, step.summaries.table))
-        if len(self._batch) < _BATCH_STEPS:
-            return
-        numbers, states, unknown, tables = map(np.array, zip(*self._batch, strict=True))
-        self._batch = []
-        present = (states >= 0) & ~unknown & (tables[..., COUNT] > 0)
-        rms = np.where(present, tables[..., NORM] / np.sqrt(np.maximum(tables[..., COUNT] - tables[..., ZEROS], 1)), 0)
-        is_matrix = step.alignment.is_matrix
-        peak = np.where(is_matrix, rms.max(axis=0), 0)
-        self._records["waking"] |= (self._records["baseline"] == 0) & present[0] & (rms[0] == 0)
+        rms_of_rows(step.summaries.table, step.states, step.unknown, MISSING, self._batch[len(self._numbers)])
+        self._numbers.append(step.facts.step)
+        if len(self._numbers) == _BATCH_STEPS:
+            numbers, self._numbers = self._numbers, []
+            yield from self._judge(numbers, step, run)
 
-        resting = self._is_expert & bool(peak[self._is_expert].any())
-        config = run.config
-        missing = self._held(_MISSING, (states == MISSING) & ~unknown, numbers, resting, config.missing_gradients.steps)
-        is_zero, matrices = present & (rms == 0), present & is_matrix
-        all_zero = matrices.any(axis=1) & ~(matrices & ~is_zero).any(axis=1)
-        self._all_zero = [*self._all_zero, *zip(numbers.tolist(), all_zero.tolist(), strict=True)][-_WINDOW_STEPS:]
-        zero_steps = [number for number, was in self._all_zero if was]
-        zero = self._held(_ZERO, is_zero, numbers, resting, config.zero_gradients.steps, learns=not zero_steps)
-        onsets = self._records["since"][:, _ZERO]
-        zero &= np.isin(onsets, onsets[zero & is_matrix]) if zero.any() else False  # a vector only along with a matrix
+    def _judge(self, numbers: list[int], step: Figures, run: RunView) -> Iterator[Finding]:
+        rms, is_matrix, config = self._batch, step.is_matrix, run.config
+        peak = np.maximum(rms.max(axis=0), 0) * is_matrix
+        if rms.min(initial=1) > 0 and not self._lengths[:_VANISHING].any():  # as nearly always, and it saves much
+            missing = zero = np.zeros(len(peak), bool)
+            self._all_zero = (self._all_zero + [-1] * len(numbers))[-_WINDOW_STEPS:]
+        else:
+            missing, zero = self._missing_and_zero(numbers, peak, is_matrix, config)
+        zero_steps = [number for number in self._all_zero if number >= 0]
         rate = step.facts.learning_rate or 0
         floor = min(run.samples.epsilon or math.inf, config.vanishing_gradients.rms)
         # A branch that is held down leaves the first layer's gradient alone, as a deep stack does not.
         if rate > self._highest_rate and peak[peak > 0][:1].sum() > floor:
             floor *= _IN_WARM_UP
         self._highest_rate = max(self._highest_rate, rate)
-        vanishing = self._vanishing(present, rms, peak, numbers, floor, config.vanishing_gradients)
-        yield from self._tell_missing(missing, run)
-        if any(one.is_dead or (one.is_pinned and one.feeds_a_layer) for one in run.samples.outputs.values()):
+        vanishing = self._vanishing(peak, numbers, floor, config.vanishing_gradients)
+        if not (zero_steps or self._lengths.any()):
             return
-        weak = self._records["length"][:, _VANISHING] > 0
+        yield from self._tell_missing(missing, run)
+        if run.samples.dead or run.samples.pinned:
+            return
+        weak = self._lengths[_VANISHING] > 0
         if vanishing.any():
             yield self._tell_vanishing(weak, zero, peak)
         elif len(zero_steps) >= config.zero_gradients.steps and run.progress.loss_share > _CONVERGED:
@@ -95,11 +92,27 @@ class WeakGradients:
             )
             yield Finding(Kind.ZERO_GRADIENTS, Severity.WARNING, self._since(_ZERO, zero), text, common_place(names))
 
+    def _missing_and_zero(self, numbers: list[int], peak: Table, is_matrix: Mask, config: Config) -> tuple[Mask, Mask]:
+        is_zero, matrices = self._batch == 0, (self._batch >= 0) & is_matrix
+        self._waking |= (self._baseline == 0) & is_zero[0]
+        resting = self._is_expert & bool(peak[self._is_expert].any())
+        missing = self._held(_MISSING, self._batch == IS_MISSING, numbers, resting, config.missing_gradients.steps)
+        all_zero = matrices.any(axis=1) & ~(matrices & ~is_zero).any(axis=1)
+        self._all_zero = (self._all_zero + np.where(all_zero, numbers, -1).tolist())[-_WINDOW_STEPS:]
+        learns = max(self._all_zero) < 0
+        zero = self._held(_ZERO, is_zero, numbers, resting, config.zero_gradients.steps, learns=learns)
+        onsets = self._onsets[_ZERO]
+        zero &= np.isin(onsets, onsets[zero & is_matrix]) if zero.any() else False  # a vector only along with a matrix
+        return missing, zero
+
     def _rename(self, names: list[str]) -> None:
         if names != self._names:
-            old = dict(zip(self._names, self._records, strict=True))
-            blank = np.zeros(1, _RECORD)[0]
-            self._records, self._batch = np.array([old.get(name, blank) for name in names], _RECORD), []
+            old = {name: i for i, name in enumerate(self._names)}
+            places = [old.get(name, len(old)) for name in names]
+            arrays: tuple[Any, ...] = self._lengths, self._onsets, self._baseline, self._level, self._waking
+            arrays = tuple(np.insert(array, len(old), 0, axis=-1).take(places, axis=-1) for array in arrays)
+            self._lengths, self._onsets, self._baseline, self._level, self._waking = arrays
+            self._batch, self._numbers = np.zeros((_BATCH_STEPS, len(names))), []
             self._is_expert = np.array(["expert" in name.lower() for name in names], bool)
         self._names = names
 
@@ -113,7 +126,7 @@ class WeakGradients:
 
     def _extend(self, streak: int, bad: Mask, numbers: Any, *, learns: bool = False) -> Any:
         """Takes a row of `bad` for each step, and returns each parameter's count of bad steps in a row."""
-        length, since = self._records["length"][:, streak], self._records["since"][:, streak]
+        length, since = self._lengths[streak], self._onsets[streak]
         if bad.any() or length.any():
             for number, row in zip(numbers, bad, strict=True):
                 if learns and (rests := length[~row]).any():
@@ -122,31 +135,28 @@ class WeakGradients:
                 length[:] = (length + 1) * row
         return length
 
-    def _vanishing(
-        self, present: Mask, rms: Table, peak: Table, numbers: Any, floor: float, config: VanishingGradients
-    ) -> Mask:
+    def _vanishing(self, peak: Table, numbers: Any, floor: float, config: VanishingGradients) -> Mask:
         """At the optimizer's epsilon, or collapsed against its past, while the strongest layer is not."""
-        records, top = self._records, peak.max(initial=0)
-        baseline, level = records["baseline"], records["level"]
+        rms, baseline, level, top = self._batch, self._baseline, self._level, float(peak.max(initial=0))
         self._highest_top, self._last_top = max(self._highest_top, top), top or self._last_top
-        records["waking"] &= peak <= floor  # it began at zero, as one half of a LoRA pair does
+        self._waking &= peak <= floor  # it began at zero, as one half of a LoRA pair does
         left_behind = (peak <= _FAR_BELOW_TOP * top) & (not self._has_converged())
         never_trained = self._highest_top <= 100 * floor  # as against a loss that has been driven to zero
-        at_floor = (rms <= floor) & (left_behind | never_trained) & ~records["waking"]
-        known = baseline > 0
+        known, is_alive = baseline > 0, peak > 0
         common_fall = min((peak[known] / baseline[known]).max(initial=0), 1)
-        low = (at_floor | (rms < config.fall * common_fall * baseline)) & present & (peak > 0)
+        at_floor = np.nextafter(floor, 1) * ((left_behind | never_trained) & ~self._waking)
+        low = (rms < np.maximum(at_floor, config.fall * common_fall * baseline) * is_alive) & (rms >= 0)
 
-        length = records["length"][:, _VANISHING]
+        length = self._lengths[_VANISHING]
         length[peak > 2 * level] = 0  # it is growing, as under a small layer scale
-        level[length == 0] = peak[length == 0]
-        healthy = (peak > 0) & ~low.any(axis=0)
-        baseline[healthy] = (np.where(known, baseline, peak) ** 0.8 * peak**0.2)[healthy]
+        np.copyto(level, peak, where=length == 0)
+        rows = np.flatnonzero(is_alive & ~low.any(axis=0))
+        baseline[rows] = np.where(known, baseline, peak)[rows] ** 0.8 * peak[rows] ** 0.2
         return self._extend(_VANISHING, low, numbers) >= config.steps  # type: ignore[no-any-return]
 
     def _tell_missing(self, missing: Mask, run: RunView) -> Iterator[Finding]:
         """Parameters that lost their gradients at the same step have one cause."""
-        onsets = self._records["since"][:, _MISSING]
+        onsets = self._onsets[_MISSING]
         if run.is_open(Kind.NOT_OPTIMIZED):  # it tells of the tensors that only the optimizer still has
             missing = missing & np.array([not name.startswith("param_groups.") for name in self._names], bool)
         for onset in np.unique(onsets[missing])[:4].tolist():
@@ -171,4 +181,4 @@ class WeakGradients:
         return [self._names[i] for i in np.flatnonzero(mask)]
 
     def _since(self, streak: int, mask: Mask) -> int:
-        return int(self._records["since"][mask, streak].min())
+        return int(self._onsets[streak, mask].min())

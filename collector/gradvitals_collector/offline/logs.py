@@ -78,7 +78,7 @@ def _apply(chunk: Table, run: Run, non_finite: "_NonFinite", followers: list[Fol
         reached = index + 1
         run.log.report(finding, int(points.steps[index]), 0.0)
     run.log.begin_steps(len(points.steps) - reached)
-    run.log.unannounced.clear()
+    run.log.news.clear()
 
 
 class _NonFinite:

@@ -36,15 +36,15 @@ class Source:
     def blocks(self) -> Iterator[str]:
         return itertools.chain([self.head], iter(self._read, ""))
 
-    def lines(self) -> Iterator[str]:
+    def lines(self, most_characters: int = MAX_LINE_CHARACTERS) -> Iterator[str]:
         """Each keeps its newline, so one without is the last, and may be torn."""
         rest, count = "", 0
         for block in self.blocks():
             *whole, rest = (rest + block).split("\n")
             count += len(whole)
             yield from [f"{line}\n" for line in whole]
-            if len(rest) > MAX_LINE_CHARACTERS:
-                raise BadInputError(f"it is longer than the limit of {MAX_LINE_CHARACTERS:,} characters", count + 1)
+            if len(rest) > most_characters:
+                raise BadInputError(f"it is longer than the limit of {most_characters:,} characters", count + 1)
         if rest:
             yield rest
 

@@ -8,6 +8,7 @@ import click
 from gradvitals_collector.config import Config
 from gradvitals_collector.offline.columns import Chosen
 from gradvitals_collector.offline.logs import audit_log
+from gradvitals_collector.offline.recordings import Replay, is_recording
 from gradvitals_collector.offline.runtime_audit import audit_of, replay
 from gradvitals_collector.offline.runtime_traces import is_runtime_trace, read_runtime_trace
 from gradvitals_collector.offline.source import Source
@@ -23,7 +24,9 @@ _COLOURS = {Severity.CRITICAL: "red", Severity.WARNING: "yellow"}
 
 
 def verdict_on(source: Source, name: str, config: Config, chosen: Chosen, expected: Mapping[str, str]) -> Verdict:
-    run = Run(name, 1, 0.0, config)
+    if is_recording(source.head):
+        return _verdict_on_recording(source, config)
+    run = Run(name, 1, config)
     if not is_runtime_trace(source.head):
         step = audit_log(source, chosen, run)
         return report(run, 0.0) | {"step": step, "points": run.counts["steps"], "notes": source.notes}
@@ -34,6 +37,17 @@ def verdict_on(source: Source, name: str, config: Config, chosen: Chosen, expect
     unknown = dict.fromkeys(("mean", "std", "abs_max"))
     found["parameters"] = {name: figures | unknown for name, figures in found["parameters"].items()}
     return found | {"points": run.counts["steps"], "notes": source.notes}
+
+
+def _verdict_on_recording(source: Source, config: Config) -> Verdict:
+    """It goes by the run's own name. The figures are the collector's, which cover the whole run."""
+    replay = Replay(source, lambda name: Run(name, 1, config))
+    found = report(replay.run, 0.0)
+    histograms = {(incident.kind, incident.step): histogram for incident, histogram in replay.incidents}
+    for incident in found["incidents"]:
+        incident["histogram"] = histograms.get((incident["kind"], incident["step"]))
+    replayed = {"incidents": found["incidents"], "points": replay.run.counts["steps"], "notes": source.notes}
+    return found | {key: replay.recorded[key] for key in found.keys() & replay.recorded.keys()} | replayed
 
 
 def has_critical(verdict: Verdict) -> bool:

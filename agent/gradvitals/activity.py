@@ -1,0 +1,41 @@
+"""What the process is doing between steps, which tells a long evaluation from a hang. It costs the loop nothing."""
+
+import itertools
+import os
+import sys
+import threading
+from types import FrameType
+
+from gradvitals_protocol.messages import Pulse
+from gradvitals_protocol.text import clean_name
+
+clock = itertools.count()  # goes on with each step of any stream, and with each call of a watched module
+_IDLE_TO_LOOK_S = 1.0
+
+
+def place_of(frame: FrameType, line: int) -> str:
+    return clean_name(f"{frame.f_code.co_name} ({os.path.basename(frame.f_code.co_filename)}:{line})")
+
+
+class Activity:
+    def __init__(self, now_s: float) -> None:
+        self.thread = threading.get_ident()  # that takes the steps
+        self._reading, self._active_s = "", now_s
+
+    def pulse(self, now_s: float, *, is_held_up: bool) -> Pulse:
+        if (reading := repr(clock)) != self._reading:  # `next` would itself move it on
+            self._reading, self._active_s = reading, now_s
+        place = None
+        if now_s - self._active_s >= _IDLE_TO_LOOK_S and (frame := sys._current_frames().get(self.thread)):
+            place = place_of(frame, frame.f_lineno)
+            if _is_in_debugger(frame):
+                self._active_s = now_s
+        return Pulse(float(now_s - self._active_s), place, is_held_up)
+
+
+def _is_in_debugger(frame: FrameType | None) -> bool:
+    while frame is not None:
+        if os.path.basename(frame.f_code.co_filename) in ("pdb.py", "pydevd.py"):
+            return frame.f_code.co_name in ("_cmdloop", "_do_wait_suspend")
+        frame = frame.f_back
+    return False
