@@ -114,8 +114,13 @@ def probe(collector: Collector, results: multiprocessing.Queue, rounds: int) -> 
 
 
 def crowd() -> None:
-    print_header(f"{RANKS:,} shards at a step a second, with a token", "figure", "measured")
-    with Collector(new_token()) as collector, Fleet(collector, Model(is_sharded=True), 1, RANKS) as fleet:
+    for ranks in (RANKS // 8, RANKS):
+        _crowd(ranks)
+
+
+def _crowd(ranks: int) -> None:
+    print_header(f"{ranks:,} shards at a step a second, with a token", "figure", "measured")
+    with Collector(new_token()) as collector, Fleet(collector, Model(is_sharded=True), 1, ranks) as fleet:
         began_s = time.monotonic()
 
         def train_until(is_done) -> None:
@@ -151,7 +156,7 @@ def crowd() -> None:
         started_s, step = time.monotonic(), fleet.ranks[0].step
         train_until(lambda: min(rank.outbox.merged for rank in fleet.ranks) >= step and fleet.backlog() <= 2)
         print_row(f"Caught up after kill -9 and {OUTAGE_S} s away", f"{time.monotonic() - started_s:.0f} s")
-        print_row("New connections for each rank", f"{(fleet.connections - connections) / RANKS:.1f}")
+        print_row("New connections for each rank", f"{(fleet.connections - connections) / ranks:.1f}")
         print_row("Peak memory while catching up", against(collector.peak_bytes() / 1e9, " GB", at_most=1))
         fleet.until(lambda: not fleet.backlog())
         run = fleet.ranks[0].run

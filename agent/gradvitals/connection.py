@@ -50,17 +50,16 @@ class Connection:
             raise
 
     def problem(self) -> str | None:
-        """Why the collector does not let this agent in. `send` succeeds all the same."""
-        problem = None
+        """Why the collector does not let this agent in. `send` succeeds all the same.
+
+        Which side hangs up first is a race, so a mismatch may show only as dropped handshakes, as a wrong key does.
+        """
         while self._monitor.poll(0):
-            event = recv_monitor_message(self._monitor)
-            if event["value"] == zmq.PROTOCOL_ERROR_ZMTP_MECHANISM_MISMATCH:
-                problem = "it has no token, and this job has one" if self._keys else "it needs a token, and none is set"
-            elif self._keys:
-                self._drops += 1
-                if self._drops >= _DROPS_TO_BLAME_THE_TOKEN:
-                    problem = "the token is wrong, or something on the way drops each connection"
-        return problem
+            is_mismatch = recv_monitor_message(self._monitor)["value"] == zmq.PROTOCOL_ERROR_ZMTP_MECHANISM_MISMATCH
+            self._drops += _DROPS_TO_BLAME_THE_TOKEN if is_mismatch else 1
+        if self._drops < _DROPS_TO_BLAME_THE_TOKEN:
+            return None
+        return "the token is wrong, or the collector has none" if self._keys else "it needs a token, and none is set"
 
     def close(self) -> None:
         self.problem()  # libzmq's own thread blocks on a full monitor

@@ -112,8 +112,9 @@ class Outbox:
         return bool(self._spared.entries or self._thin.entries or self._waiting.entries)
 
     def has_room_in(self, window_bytes: int) -> bool:
-        """What has been sent cannot be shed, so it never takes more than half of the cap."""
-        return self._sent.size_bytes < min(max(window_bytes, 1), self._cap_bytes // 2)
+        """Two steps always fit, so that one can travel while the other waits. What is sent cannot be shed."""
+        sent = self._sent
+        return sent.size_bytes < self._cap_bytes // 2 and (len(sent.entries) < 2 or sent.size_bytes < window_bytes)
 
     def take(self) -> Entry | None:
         with self._lock:

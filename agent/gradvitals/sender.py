@@ -154,9 +154,9 @@ class Sender:
         if link.welcomed:
             return
         if problem := connection.problem():
-            text = f"the collector at {self._endpoint} does not let this job in: {problem}. Check GRADVITALS_TOKEN."
-            self._once.warn(problem, text)
-        if problem or link.was_refused_here:
+            advice = "Check GRADVITALS_TOKEN, and any proxy on the way."
+            self._once.warn(problem, f"the collector at {self._endpoint} does not let this job in: {problem}. {advice}")
+        if link.was_refused_here or (problem and link.url is None):  # one that has been in before keeps knocking
             self._disconnect()
 
     def _report(self) -> None:

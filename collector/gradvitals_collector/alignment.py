@@ -54,7 +54,7 @@ class Alignment:
         self.is_whole = all(layout.whole for layout in layouts.values())
         kind = self._kind_of_rows()
         shard, shards, terms = np.array([(p.shard, p.shards, p.terms) for p in places], np.int32).reshape(-1, 3).T
-        self.piece = _numbered(self.name << 20 | shard[kind])  # in the order of the names
+        self.piece = _numbered(self.name, shard[kind])  # in the order of the names
         self.name_of_piece = np.zeros(self.piece.max(initial=-1) + 1, np.int64)
         self.name_of_piece[self.piece] = self.name
         self.first_piece = np.searchsorted(self.name_of_piece, np.arange(len(self.names) + 1))
@@ -77,7 +77,7 @@ class Alignment:
         """Rows that a framework has undertaken to keep equal share a number. Any other row has -1."""
         places = (place for layout in self.layouts.values() for place in kinds_of(layout).placements)
         group = np.array([-1 if place.group is None else place.group for place in places])[self._kind_of_rows()]
-        return np.where(group < 0, -1, _numbered(self.piece << 20 | np.maximum(group, 0)))
+        return np.where(group < 0, -1, _numbered(self.piece, np.maximum(group, 0)))
 
     def any_by_name(self, rows: Mask | Integers) -> Mask:
         found = np.zeros(len(self.names), bool)
@@ -111,8 +111,14 @@ def form_of(layout: Layout) -> tuple[object, ...]:
     return id(layout.names), id(layout.shapes), id(layout.dtypes), any(by_hand) and np.array(by_hand)[numbers].tobytes()
 
 
-def _numbered(keys: Integers) -> Integers:
-    return np.unique(keys, return_inverse=True)[1]
+def _numbered(first: Integers, second: "npt.NDArray[np.integer]") -> Integers:
+    """Each pair's place among the distinct ones, in order."""
+    keys = first * (int(second.max(initial=0)) + 1) + second
+    if (end := int(keys.max(initial=0)) + 1) > 4 * len(keys):
+        return np.unique(keys, return_inverse=True)[1]
+    is_used = np.zeros(end, bool)  # a sort of a million rows would hold everything up
+    is_used[keys] = True
+    return np.take(np.cumsum(is_used) - 1, keys)
 
 
 def has_non_finite(table: Table) -> Mask:

@@ -140,15 +140,14 @@ class Gatherer:
                 yield waiting.parts
 
     def _stops_waiting(self, position: Position, waiting: _Waiting, now_s: float) -> bool:
-        awaited = [
-            rank for rank in self.ranks.values() if rank.position < position and not (rank.is_given_up or rank.ending)
-        ]
+        awaited = (
+            one for one in self.ranks.values() if one.position < position and not (one.is_given_up or one.ending)
+        )
         has_unmet = len(self.ranks) < self.world_size
-        if awaited or (has_unmet and not self.has_given_up_on_unmet):
-            deadline_s = min(waiting.last_s + MERGE_DEADLINE_S, waiting.first_s + LONGEST_WAIT_S)
-            if now_s < max(deadline_s, self.patient_until_s) and self._waiting_rows < _MOST_WAITING_ROWS:
-                return False
-            self.has_given_up_on_unmet = has_unmet
-            for rank in awaited:
-                rank.is_given_up = True
+        deadline_s = max(min(waiting.last_s + MERGE_DEADLINE_S, waiting.first_s + LONGEST_WAIT_S), self.patient_until_s)
+        if now_s < deadline_s and self._waiting_rows < _MOST_WAITING_ROWS:
+            return has_unmet <= self.has_given_up_on_unmet and not any(awaited)
+        self.has_given_up_on_unmet = has_unmet
+        for rank in awaited:
+            rank.is_given_up = True
         return True

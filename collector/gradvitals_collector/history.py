@@ -1,9 +1,8 @@
 """The whole run in a fixed space. Neighbouring buckets merge as it grows, and each keeps its extremes."""
 
 import math
+import struct
 from typing import Any
-
-import numpy as np
 
 from gradvitals_collector.figures import Figures
 
@@ -14,12 +13,13 @@ _COLUMNS = (
 )
 _FIRST, _LAST, _TIME, _STEPS, _NON_FINITE, _SKIPPED, _RATE, _LOSS, *_ = range(len(_COLUMNS))
 _NORM = _LOSS + 5
+_ROW = struct.Struct(f"<{len(_COLUMNS)}d")
 _EMPTY = [math.nan, math.nan, math.nan, 0, 0, 0, math.nan, *[0, 0.0, math.inf, -math.inf, math.nan] * 2]
 
 
 class History:
     def __init__(self) -> None:
-        self._buckets = np.zeros((0, len(_COLUMNS)))
+        self._buckets = bytearray()  # float64 rows
         self._open = list(_EMPTY)
         self._width = 1  # in steps
 
@@ -38,14 +38,18 @@ class History:
         if step.total is not None and math.isfinite(norm := step.total.norm):
             _join(bucket, _NORM, 1, norm, norm, norm, facts.step)
         if bucket[_STEPS] >= self._width:
-            self._buckets, self._open = np.vstack([self._buckets, bucket]), list(_EMPTY)
-            if len(self._buckets) == MOST_BUCKETS:
-                rows = self._buckets.tolist()
-                self._buckets, self._width = np.array(list(map(_merged, rows[::2], rows[1::2]))), 2 * self._width
+            self._buckets += _ROW.pack(*bucket)
+            self._open = list(_EMPTY)
+            if len(self._buckets) == MOST_BUCKETS * _ROW.size:
+                rows, self._width = self._rows(), 2 * self._width
+                self._buckets = bytearray().join(_ROW.pack(*row) for row in map(_merged, rows[::2], rows[1::2]))
+
+    def _rows(self) -> list[list[float]]:
+        return list(map(list, _ROW.iter_unpack(self._buckets)))
 
     def to_list(self) -> list[dict[str, Any]]:
         """A figure that is unknown is None."""
-        rows = self._buckets.tolist() + [self._open] * bool(self._open[_STEPS])
+        rows = self._rows() + [self._open] * bool(self._open[_STEPS])
         buckets = []
         for row in rows:
             cells = [value if math.isfinite(value) else None for value in row]

@@ -18,7 +18,7 @@ from gradvitals_protocol.incidents import Severity
 from gradvitals_protocol.limits import MAX_NAME_BYTES, MAX_RANKS, MAX_STEP
 from gradvitals_protocol.text import check_run_name, is_clean, printable
 
-_WINDOWS_BYTES = 192 * 2**20  # shared among the connected ranks, so that backlogs wait in their outboxes
+_WINDOWS_BYTES = 64 * 2**20  # shared among the connected ranks, so that backlogs wait in their outboxes
 _WATCH_EVERY_S = 1.0
 _PROBE_AFTER_S = 1.5
 _ALERTS_ON_WELCOME = 20
@@ -52,6 +52,7 @@ class Hub:
         self._current: dict[tuple[str, int], _Session] = {}  # by run and rank
         self._asking: set[_Session] = set()
         self._held_up: dict[_Session, int] = {}  # with the last `merged` that each was told
+        self._to_acknowledge: set[_Session] = set()
         self._unsettled: set[_Session | LiveRun] = set()
         self._replies: Replies = defaultdict(list)
         self._complaints: set[str] = set()
@@ -64,7 +65,7 @@ class Hub:
     def is_settled(self) -> bool:
         return not self._unsettled
 
-    def receive(self, peer: bytes, frame: bytes | memoryview, now_s: float) -> Replies:
+    def receive(self, peer: bytes, frame: bytes | memoryview, now_s: float) -> None:
         """Every frame of a known peer is answered, which is how an agent tells that the collector is alive."""
         if session := self._sessions.get(peer):
             self._held_up.pop(session, None)
@@ -84,14 +85,13 @@ class Hub:
         if session is not None and peer in self._sessions:
             rank = session.rank
             rank.last_heard_s, rank.gone_since_s, rank.is_silent = now_s, None, False
-            self._acknowledge(session)
+            self._to_acknowledge.add(session)
             if session.run.unannounced:
                 self._unsettled.add(session.run)
         elif peer not in self._replies:
             self._replies[peer] = [m.Restart()]
-        return self._take_replies()
 
-    def tick(self, now_s: float) -> Replies:
+    def tick(self, now_s: float) -> None:
         """Call it often, and `settle` after it."""
         is_watching = abs(now_s - self._watched_s) >= _WATCH_EVERY_S
         for run in self.runs.values():
@@ -108,14 +108,13 @@ class Hub:
                 if self.runs.get(session.run.name) is not session.run:  # it has been archived
                     self._forget(session)
                 elif now_s - session.rank.last_heard_s > _PROBE_AFTER_S:
-                    self._acknowledge(session)  # fails if the connection has closed
+                    self._to_acknowledge.add(session)  # fails if the connection has closed
         for session, told in list(self._held_up.items()):
             if session.rank.merged > told:
-                self._acknowledge(session)
+                self._to_acknowledge.add(session)
         self._unsettled |= self._asking
-        return self._take_replies()
 
-    def settle(self, now_s: float) -> Replies:
+    def settle(self, now_s: float) -> None:
         unsettled, self._unsettled = self._unsettled, set()
         due = [one for one in self._asking & unsettled if now_s >= one.answer_by_s or not one.rank.waiting]
         asked = {session.run for session in due}
@@ -133,7 +132,18 @@ class Hub:
         for session in due:
             with self._isolated():
                 self._answer(session)
-        return self._take_replies()
+
+    def take_replies(self) -> Replies:
+        """Each peer's end with its latest cursors."""
+        due, self._to_acknowledge = self._to_acknowledge, set()
+        for session in due:
+            rank, share = session.rank, max(len(self._sessions), session.run.gatherer.world_size)
+            ack = m.Ack(rank.stored, rank.merged, max(rank.received, session.previewed), _WINDOWS_BYTES // share)
+            self._replies[session.peer].append(ack)
+            if session in self._held_up:
+                self._held_up[session] = ack.merged
+        replies, self._replies = self._replies, defaultdict(list)
+        return replies
 
     def tend(self, now_s: float) -> None:
         """Call it about once a second."""
@@ -233,15 +243,8 @@ class Hub:
         if session is not None:
             del self._sessions[session.peer], self._current[session.run.name, session.rank.hello.rank]
             self._asking.discard(session)
+            self._to_acknowledge.discard(session)
             self._held_up.pop(session, None)
-
-    def _acknowledge(self, session: _Session) -> None:
-        rank = session.rank
-        window_bytes = _WINDOWS_BYTES // max(len(self._sessions), session.run.gatherer.world_size)
-        ack = m.Ack(rank.stored, rank.merged, max(rank.received, session.previewed), window_bytes)
-        self._replies[session.peer].append(ack)
-        if session in self._held_up:
-            self._held_up[session] = ack.merged
 
     def _watch(self, run: LiveRun, now_s: float) -> None:
         failure = self.keeper.failure
@@ -278,14 +281,10 @@ class Hub:
     def _answer(self, session: _Session) -> None:
         self._asking.remove(session)
         assert session.query is not None
-        self._acknowledge(session)
+        self._to_acknowledge.add(session)
         self._replies[session.peer].append(
             m.Verdict(session.query.number, session.run.audit(), session.run.log.incidents)
         )
-
-    def _take_replies(self) -> Replies:
-        replies, self._replies = self._replies, defaultdict(list)
-        return replies
 
 
 def _check_hello(hello: m.Hello) -> None:

@@ -21,7 +21,7 @@ from gradvitals_protocol.limits import MAX_MODULES, MAX_NAME_BYTES, MAX_RANKS, M
 from gradvitals_protocol.messages import EXCLUDED, Chunk, Evidence, Facts, Layout, Outline, Sample, Step
 from gradvitals_protocol.text import is_clean
 
-_COUNTS = [Activation._fields.index(name) for name in ("size", "non_finite_count")]
+_COUNTS = slice(0, 4, 3)  # of an `Activation`: `size` and `non_finite_count`
 _KNOWN_STATES = np.arange(EXCLUDED, len(FORMATS), dtype=np.int8).tobytes()
 _BAD_TEXT = f"holds text that is unprintable or over {MAX_NAME_BYTES} bytes"
 
@@ -166,34 +166,47 @@ def _within(numbers: Sequence[int], lowest: int, end: int) -> bool:
     return not numbers or (lowest <= min(numbers) and max(numbers) < end)
 
 
+@functools.lru_cache(maxsize=256)
+def _positions(numbers: tuple[int, ...], end: int) -> Integers:
+    """Ranks and steps send the same few lists again and again."""
+    if not _within(numbers, 0, end):
+        raise ValueError("it names a place that is not in the connection's layout")
+    return np.array(numbers, np.int64)
+
+
 def _add_sample(part: RankStep, sample: Sample) -> None:
     table = np.frombuffer(sample.activations).reshape(-1, len(Activation._fields))
     modules = len(part.layout.outline.modules) if part.layout.outline else 0
-    matches = len(table) == len(sample.modules) and _within(sample.modules, 0, modules)
+    matches = len(table) == len(sample.modules) and len(sample.untied) in (0, 2)
     matches &= len(sample.updated) == len(sample.update_norms) == len(sample.weight_norms)
-    if not (matches and _within(sample.updated + sample.stuck, 0, len(part.states)) and len(sample.untied) in (0, 2)):
+    if not (matches and _within(sample.stuck, 0, len(part.states))):
         raise ValueError("its sample does not match the connection's layout")
     if (
-        (table < 0).any()
-        or not np.isfinite(table[:, _COUNTS]).all()
+        np.count_nonzero(table < 0)
+        or not math.isfinite(table[:, _COUNTS].sum())
         or not all(map(is_clean, (sample.unseen_because, sample.stuck_because, *sample.untied)))
     ):
         raise ValueError("its sample holds an impossible figure or bad text")
-    part.sample = replace(sample, modules=[], activations=b"", updated=[], update_norms=[], weight_norms=[])
+    kept = sample.stuck, sample.stuck_because, sample.untied, sample.epsilon
+    part.sample = Sample([], b"", sample.unseen_because, [], [], [], *kept)
     if sample.modules:
-        part.activations = np.array(sample.modules, np.int64).tobytes(), table
+        part.activations = _positions(tuple(sample.modules), modules).tobytes(), table
     if sample.updated:
-        part.updates = np.array(sample.updated, np.int64), np.array([sample.update_norms, sample.weight_norms]).T
+        norms = np.array([sample.update_norms, sample.weight_norms]).T
+        part.updates = _positions(tuple(sample.updated), len(part.states)), norms
 
 
 def _add_evidence(part: RankStep, evidence: Evidence, scale: float) -> None:
-    weights = Summaries.from_bytes(evidence.weights).table
-    if len(weights) != len(evidence.weighed) or not _within(evidence.weighed, 0, len(part.states)):
-        raise ValueError("its weights do not match the connection's layout")
+    if evidence.weighed:
+        part.weights = (
+            _positions(tuple(evidence.weighed), len(part.states)),
+            Summaries.from_bytes(evidence.weights).table,
+        )
+        if len(part.weights[1]) != len(evidence.weighed):
+            raise ValueError("its weights do not match the connection's layout")
     if len(evidence.own_norms) > MAX_REDUCTIONS or any(norm < 0 for norm in evidence.own_norms):
         raise ValueError("its own norms are out of range")
     part.own_norms, part.own_group = evidence.own_norms, evidence.own_group
-    part.weights = (np.array(evidence.weighed, np.int64), weights) if evidence.weighed else None
     if evidence.terms:
         if sum(map(len, evidence.terms)) > MAX_TERM_BYTES:
             raise ValueError(f"its terms are over {MAX_TERM_BYTES} bytes")

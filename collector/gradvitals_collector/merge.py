@@ -1,7 +1,8 @@
 """Combines the ranks' readings of one step: shards add up, and replicas count once."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields
+from operator import attrgetter
 
 import numpy as np
 
@@ -9,9 +10,11 @@ from gradvitals_collector.alignment import Alignment, Mask, compare_replicas
 from gradvitals_collector.figures import Figures, States
 from gradvitals_collector.intake import RankStep, count_of
 from gradvitals_kernels import Summaries, summarize
-from gradvitals_kernels.formats import Integers, Table
+from gradvitals_kernels.formats import COLUMNS, Integers, Table
 from gradvitals_kernels.ranks import merge_chosen
 from gradvitals_protocol.messages import EXCLUDED, MISSING, UNOBSERVED, Facts, Layout
+
+_fields_of = attrgetter(*(one.name for one in fields(Facts)))
 
 
 @dataclass(slots=True, eq=False)
@@ -20,7 +23,7 @@ class MergedStep(Figures):
 
     alignment: Alignment
     parts: dict[int, RankStep]  # by rank
-    rows: Table  # every rank's, as the alignment numbers them
+    rows: Table  # every rank's, as the alignment numbers them. Good until the next merge
     row_states: States
     disputed: Mask  # replicas disagree
     short: Mask  # of a shard, or of a term of a sum
@@ -35,6 +38,7 @@ class Merger:
     def _align(self, layouts: dict[int, Layout]) -> None:
         self._alignment = Alignment(layouts)
         self._none = np.zeros(len(self._alignment.names), bool)
+        self._rows = np.empty((len(self._alignment.name), COLUMNS))  # a new one would cost more in faults than the copy
 
     def merge(self, parts: dict[int, RankStep], world_size: int) -> MergedStep:
         parts = dict(sorted(parts.items())) if len(parts) > 1 else parts
@@ -50,7 +54,7 @@ class Merger:
                 unobserved = states == UNOBSERVED
             is_short = is_unknown = False
         else:
-            rows = np.concatenate([part.summaries.table for part in parts.values()])
+            rows = np.concatenate([part.summaries.table for part in parts.values()], out=self._rows)
             row_states = np.concatenate([part.states for part in parts.values()])
             states, summaries, unobserved, disputed, short = _merge_rows(parts, aligned, rows, row_states, absent_ranks)
             unknown = disputed | short | (aligned.has_conflicting_forms & (states >= 0))
@@ -126,18 +130,14 @@ def _merge_facts(parts: list[RankStep]) -> Facts:
     # A scaler may skip on the rank that holds the overflow and nowhere else, and that is enough.
     deciders = [part.facts for part in parts if not part.is_finite] or facts
     skipped = all(one.skipped for one in deciders)
-    return replace(
-        facts[0],
-        loss=sum(loss / len(losses) for loss in losses) if losses else None,
-        learning_rate=max((one.learning_rate for one in facts if one.learning_rate is not None), default=None),
-        skipped=skipped,
-        repaired=not skipped and all(one.skipped or one.repaired for one in deciders),
-        clipped=bool(factors),
-        clip_factor=_agreed(factors) if len(factors) == len(facts) else None,
-        stale=any(one.stale for one in facts),
-        edited=any(one.edited for one in facts),
-        forward_finite=False if False in forward else None if None in forward else True,
-    )
+    merged = Facts(*_fields_of(facts[0]))
+    merged.loss = sum([loss / len(losses) for loss in losses]) if losses else None
+    merged.learning_rate = max([one.learning_rate for one in facts if one.learning_rate is not None], default=None)
+    merged.skipped, merged.repaired = skipped, not skipped and all(one.skipped or one.repaired for one in deciders)
+    merged.clipped, merged.clip_factor = bool(factors), _agreed(factors) if len(factors) == len(facts) else None
+    merged.stale, merged.edited = (any(map(attrgetter(name), facts)) for name in ("stale", "edited"))
+    merged.forward_finite = False if False in forward else None if None in forward else True
+    return merged
 
 
 def _agreed(factors: list[float | None]) -> float | None:

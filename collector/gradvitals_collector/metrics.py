@@ -155,7 +155,8 @@ _OF_THE_COLLECTOR: tuple[tuple[str, str, Callable[[Hub], float]], ...] = (
 class Snapshot:
     """The hub's metrics at one moment, so that rendering them holds no lock."""
 
-    def __init__(self, hub: Hub) -> None:
+    def __init__(self, hub: Hub, taken_s: float = 0.0) -> None:
+        self.taken_s = taken_s
         self._metrics = [_build(family, hub.runs.values()) for family in FAMILIES]
         for name, help, read in _OF_THE_COLLECTOR:
             self._metrics.append(_kind_of(name)(f"gradvitals_{name}", help, read(hub)))

@@ -59,8 +59,11 @@ class Recorder:
             self._spacing = min(max(_MOST_ROWS_BETWEEN_KEYS // (len(step.figures.names) + 1), 3), KEY_EVERY_STEPS)
             self._keys.append(self.position)
             self._next_key = self.position + self._spacing
-            kept = [(first, last) for first, last in self.stretches if last >= self.unstored[0].position]
-            self.unstored = [one for one in self.unstored if any(a <= one.position <= b for a, b in kept)]
+            kept = [(first, last) for first, last in self.windows if last >= self.unstored[0].position]
+            old = [one for one in self.unstored if one.position < self._keys[0]]
+            self.unstored[: len(old)] = (
+                [one for one in old if any(a <= one.position <= b for a, b in kept)] if kept else []
+            )
         self.position += 1
 
     def add_loose(self, finding: Finding) -> None:

@@ -16,6 +16,7 @@ from gradvitals_kernels.activations import Activation
 from gradvitals_kernels.formats import FLOAT16_LIMIT, Integers, Table
 from gradvitals_protocol.messages import Outline
 
+_AT_ONCE = 128  # ranks, whose tables then stay in the cache
 _MASK_VALUE = 65_000.0  # from here up, it is float16's largest value written on purpose
 
 
@@ -136,7 +137,8 @@ def _merge_outputs(parts: list[RankStep]) -> Outputs:
         about, rows = _describe(*key)
         described = zip(about.names, about.functions, about.feeds_a_layer.tolist(), strict=True)
         groups.append([first.setdefault(name, (len(first), *rest))[0] for name, *rest in described])  # type: ignore[arg-type]
-        tables.append(_combine(np.stack(own_tables))[rows])
+        tables += [_combine(np.stack(own_tables[i : i + _AT_ONCE]))[rows] for i in range(0, len(own_tables), _AT_ONCE)]
+        groups += groups[-1:] * (len(tables) - len(groups))
     if len(tables) > 1:
         stacked = np.tile(np.array(Activation(0, 0, math.nan, 0, 0, math.inf, 0)), (len(tables), len(first), 1))
         for layer, group, table in zip(stacked, groups, tables, strict=True):

@@ -1,9 +1,7 @@
 """The collector process: one ROUTER socket, read on the calling thread, and the web server beside it."""
 
 import errno
-import gc
 import os
-import resource
 import socket
 import ssl
 import threading
@@ -17,8 +15,9 @@ from typing import Self
 import zmq
 
 from gradvitals_collector.gate import Gate
-from gradvitals_collector.hub import Hub, Replies
+from gradvitals_collector.hub import Hub
 from gradvitals_collector.keeper import Keeper
+from gradvitals_collector.process import raise_file_limit, tune_memory
 from gradvitals_collector.web import MOST_CLIENTS, WebServer
 from gradvitals_kernels.summary import load_kernels
 from gradvitals_protocol.addresses import join_host_port
@@ -27,10 +26,10 @@ from gradvitals_protocol.keys import Keys
 from gradvitals_protocol.limits import MAX_FRAME_BYTES
 
 _TICK_S = 0.05
-_BATCH_S = 0.01
+_BATCH_S = 0.005
 _CHECKPOINT_S = 1.0
 _LONGEST_LAPSE_S = 2.0  # between two ticks. Any more is time that the collector was stopped, or the clock was set
-_MOST_FILES = 2**20
+_RANKS_OF_A_LONG_MERGE = 500
 _NOW, _NOW_AND_MORE = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)
 
 
@@ -50,12 +49,7 @@ def _check_path_is_free(endpoint: str) -> None:
                 raise ListenError(f"cannot listen on {endpoint}: Address already in use")
 
 
-def _make_room_for_peers() -> int:
-    """Each takes a file descriptor. At the limit libzmq spins, and nothing else can open a file."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard % 2**63, _MOST_FILES)), hard))
-    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+def _most_peers(limit: int) -> int:
     if limit < 64:
         raise ListenError(f"the limit on open files is {limit}, and a collector needs 64: raise `ulimit -n`")
     return limit - 32 - min(limit // 4, MOST_CLIENTS)
@@ -66,7 +60,8 @@ class Server:
         self, endpoint: str, http: tuple[str, int], keeper: Keeper, keys: Keys | None, tls: ssl.SSLContext | None = None
     ) -> None:
         load_kernels()
-        most_peers = _make_room_for_peers()
+        tune_memory()
+        most_peers = _most_peers(raise_file_limit())
         if endpoint.startswith("ipc://"):
             _check_path_is_free(endpoint)
         with ExitStack() as stack:
@@ -97,8 +92,6 @@ class Server:
 
     def serve(self, should_stop: Callable[[], bool]) -> None:
         """Work on the store is paced by its own cost, so that a slow disk or a storm of incidents starves nothing."""
-        gc.freeze()  # or each full collection would walk numba's half a million objects
-        gc.set_threshold(20_000)
         threading.Thread(target=self.web.serve_forever, args=(_TICK_S,), daemon=True).start()
         hub, ticked_s, tend_from_s = self.hub, time.time(), time.monotonic() + _CHECKPOINT_S
         try:
@@ -111,11 +104,14 @@ class Server:
                     self._settle()
                 ticked_s = self._excuse_lapse(ticked_s)
                 with self.web.lock:
-                    self._send(hub.tick(ticked_s))
+                    hub.tick(ticked_s)
+                    self._send()
                 self._settle()
                 if (began_s := time.monotonic()) >= tend_from_s:
                     with self.web.lock:
                         hub.tend(time.time())
+                    if hub.peers > _RANKS_OF_A_LONG_MERGE + 50 * len(hub.runs):  # so that it costs little beside them
+                        self.web.snapshot()
                     tend_from_s = began_s + max(_CHECKPOINT_S, min(5 * (time.monotonic() - began_s), 10))
         finally:
             self.web.shutdown()
@@ -132,24 +128,27 @@ class Server:
         if self._gate:
             self._gate.answer_all()
         receive, hub, until_s = self._socket.recv, self.hub, time.monotonic() + _BATCH_S
-        with self.web.lock, suppress(zmq.Again):
-            while time.monotonic() < until_s:
-                peer, frame = receive(_NOW), receive(copy=False)
-                if not frame.more:
-                    self._send(hub.receive(peer, frame.buffer, time.time()))
-                    continue
-                self._socket.recv_multipart(copy=False)
-                hub.reject(ProtocolError("a message has more than one part"))
+        with self.web.lock:
+            with suppress(zmq.Again):
+                while time.monotonic() < until_s:
+                    peer, frame = receive(_NOW), receive(copy=False)
+                    if frame.more:
+                        self._socket.recv_multipart(copy=False)
+                        hub.reject(ProtocolError("a message has more than one part"))
+                    else:
+                        hub.receive(peer, frame.buffer, time.time())
+            self._send()
 
     def _settle(self) -> None:
         if not self.hub.is_settled and (began_s := time.monotonic()) >= self._settle_from_s:
             with self.web.lock:
-                self._send(self.hub.settle(time.time()))
+                self.hub.settle(time.time())
+                self._send()
             self._settle_from_s = began_s + min(3 * (time.monotonic() - began_s), 1)
 
-    def _send(self, replies: Replies) -> None:
-        for peer, messages in replies.items():
-            data = encode(messages)
+    def _send(self) -> None:
+        """All at once, which wakes ZeroMQ's thread only once."""
+        for peer, data in [(peer, encode(messages)) for peer, messages in self.hub.take_replies().items()]:
             try:
                 self._socket.send(peer, _NOW_AND_MORE)
                 self._socket.send(data, _NOW)

@@ -27,6 +27,7 @@ from gradvitals_protocol.addresses import join_host_port
 from gradvitals_protocol.keys import Keys
 
 MOST_CLIENTS = 256
+_SCRAPE_PATIENCE_S, _STALE_S = 0.015, 1.5
 _JSON, _LINES, _TEXT = "application/json", "application/x-ndjson", "text/plain; charset=utf-8"
 _EXPOSITION = "text/plain; version=0.0.4; charset=utf-8"
 _PATHS = "/metrics, /healthz, /api/runs, /api/runs/RUN, /api/history/RUN or /api/recordings/RUN"
@@ -40,12 +41,22 @@ class TurnLock:
     def __init__(self) -> None:
         self._next, self._lock = threading.Lock(), threading.Lock()
 
+    def acquire(self, timeout_s: float = -1) -> bool:
+        if not self._next.acquire(timeout=timeout_s):
+            return False
+        try:
+            return self._lock.acquire(timeout=timeout_s)
+        finally:
+            self._next.release()
+
     def __enter__(self) -> None:
-        with self._next:
-            self._lock.acquire()
+        self.acquire()
+
+    def release(self) -> None:
+        self._lock.release()
 
     def __exit__(self, *error: object) -> None:
-        self._lock.release()
+        self.release()
 
 
 class WebServer(socketserver.ThreadingTCPServer):
@@ -64,6 +75,21 @@ class WebServer(socketserver.ThreadingTCPServer):
         self.url = f"http{'s' * bool(tls)}://{join_host_port(shown, self.server_address[1])}"
         self.lock, self.keys = TurnLock(), keys
         self.has_been_scraped = False  # by Prometheus
+        self._latest: Snapshot | None = None
+
+    def snapshot(self) -> Snapshot:
+        """A fresh one, unless a long merge holds the lock and there is one from just before it."""
+        latest = self._latest
+        if latest is not None and time.time() - latest.taken_s < _STALE_S:
+            if not self.lock.acquire(_SCRAPE_PATIENCE_S):
+                return self._latest or latest
+        else:
+            self.lock.acquire()
+        try:
+            self._latest = Snapshot(self.hub, time.time())
+            return self._latest
+        finally:
+            self.lock.release()
 
     def verify_request(self, request: Any, client_address: Any) -> bool:
         return threading.active_count() < MOST_CLIENTS
@@ -110,12 +136,10 @@ class _Handler(BaseHTTPRequestHandler):
         return hmac.compare_digest(secret, self.server.keys.read_credential.encode())
 
     def _send_metrics(self) -> None:
-        hub = self.server.hub
-        with self.server.lock:
-            snapshot, now_s = Snapshot(hub), time.time()
+        snapshot = self.server.snapshot()
         self._send(HTTPStatus.OK, _EXPOSITION, generate_latest(snapshot))
         if "X-Prometheus-Scrape-Timeout-Seconds" in self.headers:
-            hub.keeper.scraped_s, self.server.has_been_scraped = now_s, True
+            self.server.hub.keeper.scraped_s, self.server.has_been_scraped = snapshot.taken_s, True
 
     def _send_runs(self) -> None:
         keeper = self.server.hub.keeper

@@ -30,6 +30,7 @@ ITEM_BYTES = tuple(form.bits // 8 for form in FORMATS)
 # squares, so that it holds whatever a float64 tensor can.
 COUNT, MEAN, STD, NORM, ABS_MAX, ZEROS, NANS, INFS = range(8)
 COLUMNS = 8
+ANY_TABLE = "Array(float64, 2, 'C', True)"  # for a kernel's signature: it may be a read-only view of a message
 
 GLANCED, FINITE, HAS_INF, HAS_NAN = range(-1, 3)  # an array's grade: the worst that it was seen to hold
 FLOAT16 = 2

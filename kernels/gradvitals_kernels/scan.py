@@ -13,6 +13,7 @@ from numba import carray
 from gradvitals_kernels.compiler import c_function, kernel
 from gradvitals_kernels.formats import (
     ABS_MAX,
+    ANY_TABLE,
     COLUMNS,
     COUNT,
     INFS,
@@ -43,7 +44,7 @@ def _safe_scale(abs_max: float) -> float:
     return 2.0**600 if 0 < abs_max < 1e-120 else 1.0
 
 
-@kernel("float64(float64[::1])")
+@kernel("float64(Array(float64, 1, 'C', True))")
 def _finite_count(row: Table) -> float:
     return float(row[COUNT] - row[NANS] - row[INFS])
 
@@ -76,7 +77,7 @@ def _scan_piece(address: int, count: int, code: int, row: Table) -> None:
     row[COUNT], row[ABS_MAX], row[ZEROS], row[NANS], row[INFS] = count, abs_max, zeros, nans, infs
 
 
-@kernel("float64[:, ::1](float64[:, ::1], int64[::1])")
+@kernel(f"float64[:, ::1]({ANY_TABLE}, int64[::1])")
 def merge_groups(rows: Table, bounds: Integers) -> Table:
     """Row i of the result merges `rows[bounds[i] : bounds[i + 1]]`."""
     table = np.zeros((len(bounds) - 1, COLUMNS))
@@ -107,22 +108,20 @@ def merge_groups(rows: Table, bounds: Integers) -> Table:
     return table
 
 
-@kernel("boolean(float64[:, ::1])")
+@kernel(f"boolean({ANY_TABLE})")
 def is_plausible(table: Table) -> bool:
     """Whether real arrays could have given this table."""
-    elements = 0.0
+    elements, is_good = 0.0, True
     for i in range(len(table)):
         row = table[i]
         elements += row[COUNT]
-        for column in (COUNT, STD, NORM, ABS_MAX, ZEROS, NANS, INFS):
-            if not row[column] >= 0:
-                return False
-        if not math.isfinite(row[MEAN]) or row[ZEROS] > _finite_count(row) or elements > 2**53:
-            return False
-    return True
+        is_good &= (row[COUNT] >= 0) & (row[STD] >= 0) & (row[NORM] >= 0) & (row[ABS_MAX] >= 0) & (row[ZEROS] >= 0)
+        is_good &= (row[NANS] >= 0) & (row[INFS] >= 0) & (abs(row[MEAN]) < math.inf)
+        is_good &= row[ZEROS] + row[NANS] + row[INFS] <= row[COUNT]
+    return bool(is_good and elements <= 2**53)
 
 
-@kernel("Tuple((int64, float64))(float64[:, ::1])")
+@kernel(f"Tuple((int64, float64))({ANY_TABLE})")
 def standout(table: Table) -> tuple[int, float]:
     """The last row with a non-finite value and NaN, or else the row with the largest norm and that norm."""
     row, largest = -1, 0.0

@@ -59,8 +59,8 @@ class Summaries:
 
     @classmethod
     def from_bytes(cls, data: bytes) -> "Summaries":
-        """The inverse of `table.tobytes()`. Checks its input, which may come from a peer."""
-        table = np.frombuffer(bytearray(data)).reshape(-1, COLUMNS)
+        """The inverse of `table.tobytes()`, read-only. Checks its input, which may come from a peer."""
+        table = np.frombuffer(data).reshape(-1, COLUMNS)
         if not load_kernels().is_plausible(table):
             raise ValueError("the table holds figures that no array has")
         return cls(table)

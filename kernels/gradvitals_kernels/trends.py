@@ -11,7 +11,7 @@ import numpy as np
 import numpy.typing as npt
 
 from gradvitals_kernels.compiler import kernel
-from gradvitals_kernels.formats import COUNT, NORM, ZEROS, Codes, Table
+from gradvitals_kernels.formats import ANY_TABLE, COUNT, NORM, ZEROS, Codes, Table
 
 WARM_UP_POINTS = 20
 SETTLED_POINTS = 100  # before these, little is known of how a series wanders
@@ -141,7 +141,7 @@ def judge(series: Table, steps: Table, values: Table, spreads: float, rise: floa
     return verdicts
 
 
-@kernel("int64(float64[:, ::1], float64[:, ::1], float64, float64, float64, float64, int64)")
+@kernel(f"int64(float64[:, ::1], {ANY_TABLE}, float64, float64, float64, float64, int64)")
 def judge_layers(
     records: Table, table: Table, step: float, spreads: float, rise: float, least_norm: float, points: int
 ) -> int:
@@ -169,7 +169,7 @@ def judge_layers(
     return out
 
 
-@kernel("void(float64[:, ::1], Array(int8, 1, 'C', True), boolean[::1], int64, float64[::1])")
+@kernel(f"void({ANY_TABLE}, Array(int8, 1, 'C', True), boolean[::1], int64, float64[::1])")
 def rms_of_rows(table: Table, states: Codes, unknown: npt.NDArray[np.bool_], missing: int, out: Table) -> None:
     """The RMS of each row's values that are not zero. IS_MISSING for a row in that state, and -1 for any other gap."""
     for i in range(len(out)):

@@ -5,6 +5,7 @@ Decoding checks every field against its annotation, so the rest of the code can 
 
 import dataclasses
 import functools
+import itertools
 import operator
 import types
 import typing
@@ -47,13 +48,13 @@ def decode(frame: bytes | memoryview) -> Iterator[Message | ProtocolError]:
     except (ValueError, TypeError, msgpack.UnpackException) as error:
         yield ProtocolError(f"not a msgpack frame ({str(error) or type(error).__name__})")
         return
-    match content:
-        case [int(version), list(tagged)] if version == VERSION:
-            yield from map(_decode_message, tagged)
-        case [int(version), *_] if version != VERSION:
-            yield VersionError(f"the peer speaks protocol version {version}, and this side {VERSION}")
-        case _:
-            yield ProtocolError("not a gradvitals frame")
+    version = content[0] if type(content) is list and content else None
+    if type(version) is int and version != VERSION:
+        yield VersionError(f"the peer speaks protocol version {version}, and this side {VERSION}")
+    elif type(version) is int and len(content) == 2 and type(content[1]) is list:
+        yield from map(_decode_message, content[1])
+    else:
+        yield ProtocolError("not a gradvitals frame")
 
 
 def _value_counter() -> Callable[[list[Any]], list[Any]]:
@@ -68,14 +69,13 @@ def _value_counter() -> Callable[[list[Any]], list[Any]]:
     return add
 
 
-def _decode_message(item: object) -> Message | ProtocolError:
-    match item:
-        case [int(tag), fields] if 0 <= tag < len(MESSAGES):
-            try:
-                return typing.cast(Message, _record_reader(MESSAGES[tag])(fields))
-            except (TypeError, ValueError) as error:
-                return ProtocolError(f"bad {MESSAGES[tag].__name__}: {error}")
-    return ProtocolError("a message with no known tag")
+def _decode_message(item: Any) -> Message | ProtocolError:
+    if not (type(item) is list and len(item) == 2 and type(item[0]) is int and 0 <= item[0] < len(MESSAGES)):
+        return ProtocolError("a message with no known tag")
+    try:
+        return _record_reader(MESSAGES[item[0]])(item[1])  # type: ignore[no-any-return]
+    except (TypeError, ValueError) as error:
+        return ProtocolError(f"bad {MESSAGES[item[0]].__name__}: {error}")
 
 
 @functools.cache
@@ -93,17 +93,23 @@ def _record_reader(kind: Any) -> Callable[[Any], Any]:
     allowed = [decoded_types for decoded_types, _ in checks]
     builders = [(position, build) for position, (_, build) in enumerate(checks) if build]
 
+    is_kw_only = bool(fields) and fields[0].kw_only
+
+    @functools.lru_cache(maxsize=256)
+    def plan(*given: type) -> list[tuple[int, Callable[[Any], Any]]]:
+        """Checks the types, of which a stream uses few combinations. Returns the builders that they call for."""
+        for field, own, one in zip(fields, allowed, given, strict=False):
+            if one not in own:
+                raise TypeError(f"{field.name} cannot be of type {one.__name__}")
+        return [(at, build) for at, build in builders if at < len(given) and given[at] is not types.NoneType]
+
     def read(values: Any) -> Any:
         if type(values) is not list:
             raise TypeError(f"a {kind.__name__} is not an array")
         del values[len(fields) :]  # added by a newer peer
-        if not all(map(operator.contains, allowed, map(type, values))):
-            wrong = next(i for i, value in enumerate(values) if type(value) not in allowed[i])
-            raise TypeError(f"{fields[wrong].name} cannot be of type {type(values[wrong]).__name__}")
-        for position, build in builders:
-            if position < len(values):
-                values[position] = build(values[position])
-        if fields and fields[0].kw_only:
+        for position, build in plan(*map(type, values)):
+            values[position] = build(values[position])
+        if is_kw_only:
             return kind(**{field.name: value for field, value in zip(fields, values, strict=False)})
         return kind(*values)
 
@@ -117,15 +123,20 @@ def _check(annotation: Any) -> tuple[tuple[type, ...], Callable[[Any], Any] | No
     if isinstance(annotation, type) and issubclass(annotation, Enum):
         return (str,), annotation
     if typing.get_origin(annotation) is list:
-        allowed, build = _check(typing.get_args(annotation)[0])
+        allowed, build = _check(item := typing.get_args(annotation)[0])
+        is_frozen = dataclasses.is_dataclass(item) and item.__dataclass_params__.frozen  # type: ignore[union-attr]
 
         def read_list(values: list[Any]) -> list[Any]:
-            if not set(map(type, values)).issubset(allowed):
+            if values and not set(map(type, values)).issubset(allowed):
                 raise TypeError(f"a list holds something other than {allowed[0].__name__}")
-            return list(map(build, values)) if build else values
+            if is_frozen and build:  # a layout repeats a few placements many times
+                return [
+                    one for value, same in itertools.groupby(values) for one in [build(value.copy())] * len(list(same))
+                ]
+            return [value if value is None else build(value) for value in values] if build else values
 
         return (list,), read_list
     if isinstance(annotation, types.UnionType):  # always `X | None`
         allowed, build = _check(typing.get_args(annotation)[0])
-        return (*allowed, types.NoneType), build and (lambda value: None if value is None else build(value))
+        return (*allowed, types.NoneType), build
     return (annotation,), None

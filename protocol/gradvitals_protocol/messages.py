@@ -4,6 +4,7 @@ Fields travel by position and a message's tag is its place in `MESSAGES`, so add
 Any other change needs a new `codec.VERSION`.
 """
 
+import itertools
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import get_args
@@ -72,7 +73,9 @@ class Layout:
     def kinds_of_placement(self) -> tuple[list[Placement], list[int]]:
         """The distinct placements, which are the rows of a thin step, and each parameter's place among them."""
         kinds: dict[Placement, int] = {}
-        numbers = [kinds.setdefault(place, len(kinds)) for place in self.placements]
+        numbers: list[int] = []
+        for place, same in itertools.groupby(self.placements):
+            numbers += [kinds.setdefault(place, len(kinds))] * len(list(same))
         return list(kinds), numbers
 
 

@@ -16,7 +16,7 @@ from gradvitals_kernels.spans import locate
 from gradvitals_protocol.codec import encode
 from gradvitals_protocol.limits import CHUNK_BYTES
 from gradvitals_protocol.messages import PLAIN, Facts, Hello, Layout, Placement, Query
-from wire import deliver, new_hub
+from wire import deliver, new_hub, tick
 
 LAYOUT = Layout(["the.only.parameter"], [None], [None], [PLAIN])
 WIDE = Layout([f"layer{i}.weight" for i in range(100)], ["[2, 2]"] * 100, ["float32"] * 100, [PLAIN] * 100)
@@ -116,7 +116,7 @@ def test_a_backlog_waits_in_the_outbox_for_a_slow_peer_but_its_nan_does_not():
     assert [(one.kind, one.step) for one in run.log.incidents] == [("non_finite", 90)]
     assert link.seen == 91
     for now_s in range(10, 60):
-        link.receive(encode(hub.tick(now_s).get(b"1", [])), 0.0)
+        link.receive(encode(tick(hub, b"1", now_s)), 0.0)
         pump(link, hub)
     assert run.counts["steps"] == 100
     assert [one.step for one in run.log.incidents if one.kind == "non_finite"] == [90]

@@ -67,7 +67,7 @@ def test_a_hole_in_the_sequence_is_counted_and_reported_even_at_the_end():
 
 
 def test_a_stranger_is_told_to_start_again():
-    assert new_hub().receive(b"x", encode([raw_step(1)]), 0) == {b"x": [Restart()]}
+    assert deliver(new_hub(), b"x", encode([raw_step(1)]), 0) == [Restart()]
 
 
 BAD = {

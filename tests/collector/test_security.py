@@ -40,7 +40,11 @@ def test_the_right_token_gets_in_and_nothing_travels_in_clear(guarded, run, monk
 
 @pytest.mark.parametrize(
     ("is_guarded", "token", "words"),
-    [(True, new_token(), "the token is wrong"), (True, None, "it needs a token"), (False, TOKEN, "it has no token")],
+    [
+        (True, new_token(), "the token is wrong"),
+        (True, None, "it needs a token"),
+        (False, TOKEN, "the collector has none"),
+    ],
     ids=["wrong", "missing", "unwanted"],
 )
 def test_a_bad_token_is_one_clear_line_in_the_training_log(guarded, collector, run, caplog, is_guarded, token, words):

@@ -46,7 +46,9 @@ def program(name):
     """A missing program fails in CI, and skips elsewhere."""
     if path := shutil.which(name):
         return path
-    return (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is missing: apt-get install prometheus")
+    return (pytest.fail if os.environ.get("CI") else pytest.skip)(
+        f"{name} is missing: apt-get install prometheus openssl"
+    )
 
 
 def run_script(source, *arguments, **environment):

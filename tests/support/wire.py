@@ -22,7 +22,15 @@ def new_hub(config=DEFAULTS, path=None, now_s=0.0, **retention):
 
 
 def deliver(hub, peer, frame, now_s):
-    return hub.receive(peer, frame, now_s).get(peer, []) + hub.settle(now_s).get(peer, [])
+    hub.receive(peer, frame, now_s)
+    hub.settle(now_s)
+    return hub.take_replies().get(peer, [])
+
+
+def tick(hub, peer, now_s):
+    hub.tick(now_s)
+    hub.settle(now_s)
+    return hub.take_replies().get(peer, [])
 
 
 class Peer:
@@ -84,7 +92,7 @@ class Peer:
 
     def tick(self, now_s):
         self.now_s = now_s
-        self.replies += self.hub.tick(now_s).get(self.address, []) + self.hub.settle(now_s).get(self.address, [])
+        self.replies += tick(self.hub, self.address, now_s)
 
     def got(self, kind):
         return [reply for reply in self.replies if isinstance(reply, kind)]

@@ -33,18 +33,19 @@ class ReplicaMismatch:
             return
         aligned = step.alignment
         findings = []
-        if step.disputed.any() and not step.facts.skipped:
+        if np.count_nonzero(step.disputed) and not step.facts.skipped:
             rows = np.flatnonzero(step.disputed[aligned.name] & (step.row_states >= 0))
             findings += _compare("gradient", rows, step.rows[rows], step, run)
         if weighed := [(aligned.first_row[rank], *part.weights) for rank, part in step.parts.items() if part.weights]:
-            rows = np.concatenate([first + positions for first, positions, _ in weighed])
-            findings += _compare("weight", rows, np.concatenate([table for *_, table in weighed]), step, run)
+            firsts, positions, tables = zip(*weighed, strict=True)
+            rows = np.concatenate(positions) + np.array(firsts).repeat(list(map(len, positions)))
+            findings += _compare("weight", rows, np.concatenate(tables), step, run)
         yield from sorted(findings, key=lambda finding: finding.severity != Severity.CRITICAL)[:1]
 
 
 def _compare(what: str, rows: Integers, table: Table, step: MergedStep, run: RunView) -> list[Finding]:
     aligned = step.alignment
-    if not compare_replicas(table, aligned.piece[rows], len(aligned.name_of_piece))[1].any():
+    if not np.count_nonzero(compare_replicas(table, aligned.piece[rows], len(aligned.name_of_piece))[1]):
         return []
     comparable = ~aligned.has_conflicting_forms[aligned.name[rows]]
     for declared, sets in ((True, aligned.promise[rows]), (False, aligned.piece[rows])):

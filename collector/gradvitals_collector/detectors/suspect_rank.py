@@ -78,6 +78,9 @@ class SuspectRank:
 
 
 def _far_ranks(group: dict[int, RankStep], factor: float) -> Iterator[tuple[int, str]]:
+    every = [norm for part in group.values() for norm in part.own_norms]
+    if math.isfinite(sum(every)) and max(every) <= factor * min(every):
+        return
     norms = np.array([part.own_norms for part in group.values()])  # a row for each rank, a column for each reduction
     norms[np.isnan(norms)] = np.inf
     # Of two ranks, the larger is the far one, unless the other has no gradient at all.

@@ -1,7 +1,5 @@
 from collections.abc import Iterator
 
-import numpy as np
-
 from gradvitals_collector.detectors.base import Finding, RunView, common_place
 from gradvitals_collector.merge import MergedStep
 from gradvitals_protocol.incidents import Kind, Severity
@@ -21,10 +19,10 @@ class TensorConflict:
                 )
                 yield Finding(Kind.TENSOR_CONFLICT, Severity.WARNING, step.facts.step, text, second, cause="tie")
                 break
-        across_ranks = np.flatnonzero(step.alignment.has_conflicting_forms) if len(step.parts) > 1 else ()
-        names = [step.names[i] for i in across_ranks] or list(dict.fromkeys(run.auditor.new_conflicts))
-        if not names:
+        across_ranks = step.alignment.has_conflicting_forms.nonzero()[0].tolist() if len(step.parts) > 1 else ()
+        if not (across_ranks or run.auditor.new_conflicts):
             return
+        names = [step.names[i] for i in across_ranks] or list(dict.fromkeys(run.auditor.new_conflicts))
         conflicts = (conflict for conflict in run.auditor.ledger.conflicts() if conflict.static_id == names[0])
         seen = "; ".join(f"{conflict.kind} {' and '.join(conflict.values)}" for conflict in conflicts)
         what = (
