@@ -131,10 +131,12 @@ def _train(agent: Agent, fault: str) -> None:
 def main(fault: str, endpoint: str | None = None) -> int:
     """Returns 0 if the collector's verdict is the one that the fault calls for."""
     click.echo("Training a small network on two spirals. The first run compiles the kernels, for a few seconds.")
-    with (
-        Agent(f"demo-{time.strftime('%H%M%S')}-{secrets.token_hex(2)}", 0, 1, endpoint=endpoint) as agent,
-        np.errstate(all="ignore"),
-    ):
+    try:
+        agent = Agent(f"demo-{time.strftime('%H%M%S')}-{secrets.token_hex(2)}", 0, 1, endpoint=endpoint)
+    except (ValueError, OSError) as error:
+        click.echo(f"Error: {error}", err=True)
+        return 1
+    with agent, np.errstate(all="ignore"):
         if agent.audit().has_unknown_evidence():
             click.echo(f"Error: no answer from the collector at {endpoint or 'its embedded address'}", err=True)
             return 1

@@ -98,7 +98,7 @@ class Link:
         size = 0
         while size < CHUNK_BYTES and len(messages) < _MESSAGES_PER_FRAME:
             if not self._backlog:
-                if query is None and not self._outbox.has_room_in(self._window_bytes):
+                if self._outbox.has_due() and not self._outbox.has_room_in(self._window_bytes):
                     break
                 if (entry := self._outbox.take()) is None:
                     if (notice := self.notice) is not None and notice is not self._told:

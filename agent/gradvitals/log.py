@@ -45,6 +45,9 @@ class Once:
     def __init__(self) -> None:
         self._topics: set[object] = set()
 
+    def pass_over(self, topic: object) -> None:
+        self._topics.add(topic)
+
     def warn(self, topic: object, text: str, *, traceback: bool = False) -> None:
         if topic not in self._topics and len(self._topics) < _MOST_TOPICS:
             self._topics.add(topic)

@@ -52,18 +52,29 @@ class Entry:
 
 
 class _Queue:
+    """One thread may add while another takes."""
+
     def __init__(self) -> None:
         self.entries: deque[Entry] = deque()
-        self.size_bytes = 0
+        self._added_bytes = self.removed_bytes = 0
+
+    @property
+    def size_bytes(self) -> int:
+        return self._added_bytes - self.removed_bytes
 
     def add(self, entry: Entry) -> None:
-        self.entries.append(entry)
-        self.size_bytes += entry.size_bytes
         entry.queue = self
+        self._added_bytes += entry.size_bytes
+        self.entries.append(entry)
+
+    def put_back(self, entry: Entry) -> None:
+        entry.queue = self
+        self.removed_bytes -= entry.size_bytes
+        self.entries.appendleft(entry)
 
     def pop(self) -> Entry:
         entry = self.entries.popleft()
-        self.size_bytes -= entry.size_bytes
+        self.removed_bytes += entry.size_bytes
         entry.queue = None
         return entry
 
@@ -72,17 +83,24 @@ class _Queue:
 
 
 class Outbox:
-    """The training thread puts, and the sender takes and acknowledges."""
+    """The training thread puts, and the sender takes and acknowledges.
+
+    A signal's handler may close the stream in the middle of a `put`, so a put that fits takes no lock of the sender's.
+    """
 
     def __init__(self, cap_bytes: int) -> None:
-        self.last_sequence = self.acked = self.merged = self.size_bytes = 0
+        self.last_sequence = self.acked = self.merged = self._put_bytes = self._freed_bytes = 0
         self._cap_bytes = cap_bytes
-        self._lock = threading.Lock()
+        self._lock, self._put_lock = threading.RLock(), threading.RLock()
         self._queues = [_Queue() for _ in range(5)]  # in order of sequence
         self._merged, self._sent, self._spared, self._thin, self._waiting = self._queues
         self._spared_bytes: Counter[Suspicion] = Counter()
         self._raw: deque[Entry] = deque()
         self._layout: Layout | None = None
+
+    @property
+    def size_bytes(self) -> int:
+        return self._put_bytes - self._freed_bytes
 
     @property
     def room_for_raw_bytes(self) -> int:
@@ -94,18 +112,21 @@ class Outbox:
             names = len(layout.names) + (len(layout.outline.modules) if layout.outline else 0)
             self._layout, entry.layout_bytes = layout, _LAYOUT_BYTES_PER_NAME * names
         entry.size_bytes = entry.measure()
-        with self._lock:
+        with self._put_lock:
             entry.sequence = self.last_sequence + 1
+            self._put_bytes += entry.size_bytes
             self._waiting.add(entry)
             if entry.reading.packed is not None:
                 self._raw.append(entry)
-            self.size_bytes += entry.size_bytes
             self.last_sequence += 1
-            return self._shed() if self.size_bytes > self._cap_bytes else 0
+            if self.size_bytes <= self._cap_bytes:
+                return 0
+            with self._lock:
+                return self._shed()
 
     def lose_one(self) -> None:
         """Leaves a hole in the sequence, which the collector counts as a lost step."""
-        with self._lock:
+        with self._put_lock:
             self.last_sequence += 1
 
     def has_due(self) -> bool:
@@ -126,14 +147,14 @@ class Outbox:
 
     def undelivered(self) -> list[Entry]:
         with self._lock:
-            return [entry for queue in self._queues[1:] for entry in queue.entries]
+            return [entry for queue in self._queues[1:] for entry in queue.entries.copy()]
 
     def rewind(self) -> None:
         """Makes every step that is not stored due again."""
         with self._lock:
             if self._merged.entries or self._sent.entries:
-                for entry in [queue.pop() for queue in self._queues for _ in range(len(queue.entries))]:
-                    self._waiting.add(entry)
+                for entry in [queue.pop() for queue in self._queues[:-1] for _ in range(len(queue.entries))][::-1]:
+                    self._waiting.put_back(entry)
 
     def acknowledge(self, stored: int, merged: int) -> None:
         with self._lock:
@@ -190,11 +211,11 @@ class Outbox:
         assert entry.queue is not None
         saved = entry.size_bytes - entry.measure()
         entry.size_bytes -= saved
-        entry.queue.size_bytes -= saved
-        self.size_bytes -= saved
+        entry.queue.removed_bytes += saved
+        self._freed_bytes += saved
 
     def _forget(self, entry: Entry) -> None:
-        self.size_bytes -= entry.size_bytes
+        self._freed_bytes += entry.size_bytes
         if entry.is_spared:
             self._spared_bytes[entry.suspicion] -= entry.size_bytes
 

@@ -74,6 +74,10 @@ class Sender:
         finally:
             self._is_awaited = False
 
+    @property
+    def is_running(self) -> bool:
+        return self._thread.is_alive() and time.monotonic() < self.stop_at_s
+
     def wake(self) -> None:
         self._wake.set()
 
@@ -154,6 +158,7 @@ class Sender:
         if link.welcomed:
             return
         if problem := connection.problem():
+            self._once.pass_over("silence")
             advice = "Check GRADVITALS_TOKEN, and any proxy on the way."
             self._once.warn(problem, f"the collector at {self._endpoint} does not let this job in: {problem}. {advice}")
         if link.was_refused_here or (problem and link.url is None):  # one that has been in before keeps knocking

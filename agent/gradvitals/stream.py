@@ -7,7 +7,6 @@ import multiprocessing.util
 import os
 import secrets
 import socket
-import sys
 import threading
 import time
 import weakref
@@ -19,7 +18,7 @@ from typing import Any
 
 from gradvitals.activity import clock
 from gradvitals.embedded import EmbeddedCollector
-from gradvitals.endings import Farewell, farewell_for, is_interactive, last_uncaught
+from gradvitals.endings import Endings, Farewell, may_vanish
 from gradvitals.link import Link
 from gradvitals.log import Once, guarded, say
 from gradvitals.lookout import Suspicion
@@ -90,16 +89,16 @@ class Stream:
         _streams.add(self)
         self._asking, self._query_numbers = threading.RLock(), itertools.count(1)
         self._final: Verdict | None = None
-        self._earlier_error, self._may_wait_s = id(last_uncaught()), -math.inf
+        self._endings, self._may_wait_s = Endings(), -math.inf
         self._outbox = Outbox(settings.outbox_bytes)
         host = printable(socket.gethostname())
         who = settings.rank, settings.world_size, host, _VERSION
         hello = Hello(settings.run, secrets.token_hex(16), time.time(), *who, 0, code, framework)
-        hello.never_pages = is_interactive() or collector_of not in (None, settings.run)
+        hello.never_pages = may_vanish() or collector_of not in (None, settings.run)
         self.link = Link(hello, self._outbox, time.monotonic())
         embedded = None if settings.endpoints else EmbeddedCollector(collector_of or settings.run, settings.keys)
         endpoint = embedded.endpoint if embedded else shard_of(collector_of or settings.run, settings.endpoints)
-        self._sender = Sender(self.link, endpoint, settings.keys, embedded)
+        self._endpoint, self._sender = endpoint, Sender(self.link, endpoint, settings.keys, embedded)
         self._sender.on_tick = self._tick
         # Unlike `atexit`, this also runs when a process forked by multiprocessing ends.
         self._sender.on_stop = multiprocessing.util.Finalize(None, self._close_at_exit, exitpriority=0).cancel
@@ -195,20 +194,22 @@ class Stream:
 
     @guarded
     def close(self, timeout_s: float | None = None) -> None:
-        """An exception in flight may yet be caught, so the sender stays a little to see whether it ends the script."""
         if self.is_live:
-            farewell = farewell_for(sys.exception())
-            may_crash = farewell.ending == Ending.CRASHED
-            self._close(Farewell() if may_crash else farewell, timeout_s, stays=may_crash)
+            farewell = self._endings.at_close()
+            self._close(farewell, timeout_s, stays=self._endings.may_yet_crash)
 
     @guarded
     def _close_at_exit(self) -> None:
-        uncaught = None if is_interactive() else last_uncaught()
-        farewell = farewell_for(sys.exception() or (None if id(uncaught) == self._earlier_error else uncaught))
+        farewell = self._endings.at_exit()
         if self.is_live:
             self._close(farewell, None, stays=False)
-        elif farewell.ending == Ending.CRASHED and self._final is not None and self._sender.stop_at_s > 0:
-            self._sender.stop_at_s = math.inf
+        elif farewell.ending == Ending.CRASHED and self._endings.may_yet_crash and self._final is not None:
+            if self._sender.is_running:
+                self._sender.stop_at_s = math.inf
+            elif self.settings.endpoints:
+                self._sender.stop()
+                self.link.begin_connection()
+                self._sender = Sender(self.link, self._endpoint, self.settings.keys, None)
             self._ask(None, farewell)
             self._sender.stop()
 
@@ -221,7 +222,8 @@ class Stream:
             self._final = self._ask(timeout_s, farewell)
         finally:
             self.link.is_closed = True
-            if stays and self._final is not None:
+            if stays and self._final is not None:  # to see whether the exception in flight ends the script
+                self._sender.on_stop = lambda: None
                 self._sender.stop_at_s = time.monotonic() + _WAIT_FOR_CRASH_S
             else:
                 self._sender.stop()

@@ -1,6 +1,7 @@
 """The `gradvitals` command. Heavy imports wait inside the commands, so that `--help` is quick."""
 
 import logging
+import math
 import os
 import signal
 import subprocess
@@ -55,12 +56,20 @@ def _load_keys(context: click.Context, parameter: click.Parameter, file: Path | 
     from gradvitals_protocol.keys import TOKEN_VARIABLE, Keys
 
     with _blamed_on("--token-file" if file else TOKEN_VARIABLE):
-        return Keys(file.read_text("utf-8-sig", "replace")) if file else Keys.of(os.environ.get(TOKEN_VARIABLE))
+        try:
+            return Keys(file.read_text("utf-8-sig", "replace")) if file else Keys.of(os.environ.get(TOKEN_VARIABLE))
+        except OSError as error:  # without the name, which may be the token by mistake
+            raise ValueError(f"cannot read that file: {error.strerror}") from None
 
 
 _FILE, _POSITIVE = click.Path(exists=True, dir_okay=False, path_type=Path), click.FloatRange(0, min_open=True)
 _token_option = click.option(
-    "--token-file", "keys", type=_FILE, callback=_load_keys, help="Holds the token, in place of GRADVITALS_TOKEN."
+    "--token-file",
+    "keys",
+    metavar="FILE",
+    type=Path,
+    callback=_load_keys,
+    help="Holds the token, in place of GRADVITALS_TOKEN.",
 )
 _config_option = click.option(
     "--config",
@@ -116,6 +125,8 @@ def collect(
         endpoint = parse_endpoint(listen, has_token=bool(keys))
     with _blamed_on("--http"):
         address = parse_host_port(http, has_token=bool(keys))
+    if math.isnan(keep_days + max_disk_gb):
+        raise click.UsageError("--keep-days and --max-disk-gb must be numbers")
     with _blamed_on("--tls-pem"):
         tls = _tls_context(tls_pem) if tls_pem else None
 

@@ -26,7 +26,7 @@ class Rank:
     stored: int = 0
     waiting: deque[RankStep] = field(default_factory=deque)
     position: Position = START
-    is_given_up: bool = False  # it missed a deadline, and is not awaited until it is on time again
+    is_given_up: bool = False  # it missed a deadline, and is not awaited until it sends a step again
     ending: Ending | None = None
     cause: str | None = None  # of a crash
     gone_since_s: float | None = None  # its connection has closed
@@ -77,11 +77,11 @@ class Gatherer:
 
     def add(self, rank: Rank, part: RankStep, now_s: float) -> bool:
         """False if the step has already been released without this part."""
-        position = position_of(part)
+        position, rank.is_given_up = position_of(part), False
         if position <= self.released or (rank.waiting and position <= rank.position):
             rank.position = max(rank.position, position)
             return False
-        rank.position, rank.is_given_up = position, False
+        rank.position = position
         if (waiting := self._waiting.get(position)) is None:
             waiting = self._waiting[position] = _Waiting(now_s, now_s)
             heapq.heappush(self._order, position)

@@ -104,10 +104,8 @@ class Hub:
                 self._unsettled.add(run)
         if is_watching:
             self._watched_s = now_s
-            for session in list(self._sessions.values()):
-                if self.runs.get(session.run.name) is not session.run:  # it has been archived
-                    self._forget(session)
-                elif now_s - session.rank.last_heard_s > _PROBE_AFTER_S:
+            for session in self._sessions.values():
+                if now_s - session.rank.last_heard_s > _PROBE_AFTER_S:
                     self._to_acknowledge.add(session)  # fails if the connection has closed
         for session, told in list(self._held_up.items()):
             if session.rank.merged > told:
@@ -149,15 +147,16 @@ class Hub:
         """Call it about once a second."""
         with self._isolated():
             self.keeper.tend(now_s)
+        self._forget_archived()
 
     def disconnected(self, peer: bytes, now_s: float) -> None:
         if session := self._sessions.get(peer):
             session.rank.gone_since_s = now_s
             self._forget(session)
 
-    def excuse(self, seconds: float) -> None:
+    def excuse(self, seconds: float, now_s: float) -> None:
         for run in self.runs.values():
-            run.excuse(seconds)
+            run.excuse(seconds, now_s)
 
     def give_up_on_all(self, now_s: float) -> None:
         """For a caller that knows that every agent's process has ended."""
@@ -203,6 +202,9 @@ class Hub:
                     session.previewed = part.sequence
             case m.Query() if message.last_sequence <= MAX_STEP and message.wait_s >= 0 and is_clean(message.cause):
                 run.account_for(rank, message.last_sequence, now_s)
+                if message.ending == m.Ending.CRASHED and not any(one.cause for one in run.ranks.values()):
+                    # Finds the peers that had gone before it, and so may be its cause.
+                    self._to_acknowledge.update(one for one in self._sessions.values() if one.run is run)
                 if message.closing:
                     run.close(rank, message.ending, message.cause)
                 session.query, session.answer_by_s = message, now_s + min(message.wait_s, MERGE_DEADLINE_S)
@@ -220,7 +222,9 @@ class Hub:
             raise RefusedError("a connection serves one rank of one run")
         if len(self._sessions) >= self.most_peers and (hello.run, hello.rank) not in self._current:
             raise RefusedError(f"the collector's limit on open files allows {self.most_peers:,} ranks in all")
-        run = self.keeper.admit(hello.run, hello.world_size, now_s)
+        is_new, run = hello.run not in self.runs, self.keeper.admit(hello.run, hello.world_size, now_s)
+        if is_new:  # another may have made room for it
+            self._forget_archived()
         ranks = run.ranks
         rank = run.join(hello, now_s)
         replaced = (
@@ -238,6 +242,10 @@ class Hub:
             ]
             self._replies[peer] += [m.Alert(entry.incident) for entry in told[-_ALERTS_ON_WELCOME:]]
         return session
+
+    def _forget_archived(self) -> None:
+        for session in [one for one in self._sessions.values() if self.runs.get(one.run.name) is not one.run]:
+            self._forget(session)
 
     def _forget(self, session: _Session | None) -> None:
         if session is not None:

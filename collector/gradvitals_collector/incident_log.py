@@ -68,10 +68,10 @@ class IncidentLog:
     def close_all_but(self, kinds: Collection[Kind]) -> None:
         self.open = {key: entry for key, entry in self.open.items() if key[0] in kinds}
 
-    def report(self, finding: Finding, step: int, now_s: float, *, is_provisional: bool = False) -> Key:
+    def report(self, finding: Finding, step: int, now_s: float) -> Key:
         """Extends the open incident of that kind and cause. A graver finding takes it over, or else opens its own."""
         is_silenced = self._config.silences(finding.kind, self._run, finding.where)
-        key = finding.family or finding.kind, finding.cause, is_silenced
+        key, is_provisional = (finding.family or finding.kind, finding.cause, is_silenced), finding.is_provisional
         if (entry := self.open.get(key)) is None or finding.severity.outranks(entry.gravity):
             is_symptom = any(
                 self.has_open(kind, Severity.WARNING, even_provisional=finding.is_timed) for kind in finding.symptom_of
@@ -111,10 +111,15 @@ class IncidentLog:
             if entry.is_timed and key not in keys:
                 del self.open[key]
 
+    def pass_provisional(self, step: int) -> None:
+        """One whose own step has gone by without a word stands as it is."""
+        for entry in self.open.values():
+            entry.is_provisional &= step <= entry.incident.step
+
     def begin_steps(self, count: int, unjudged: Collection[Kind] = ()) -> None:
         """Steps that say nothing of a kind do not count toward closing it."""
         for key, entry in list(self.open.items()):
-            if not (entry.is_timed or key[0] in unjudged):
+            if not (entry.is_timed or entry.is_provisional or key[0] in unjudged):
                 entry.quiet_steps += count
                 if entry.quiet_steps > QUIET_STEPS_TO_CLOSE:
                     del self.open[key]

@@ -40,6 +40,7 @@ class Keeper:
         self.scraped_s = self._stored_scraped_s = 0.0  # by Prometheus
         self.size_bytes = 0
         self._written: dict[str, Written] = {}
+        self._unfreezable: set[str] = set()
         self._retention_due_s = now_s
         damage = None
         try:
@@ -69,7 +70,7 @@ class Keeper:
     def admit(self, name: str, world_size: int, now_s: float) -> LiveRun:
         if name not in self.runs:
             if len(self.runs) >= MAX_RUNS:
-                over = [run for run in self.runs.values() if run.ended_s is not None]
+                over = self._ended()
                 if not (over and self.checkpoint(now_s, [], [min(over, key=lambda run: run.ended_s or 0)])):
                     raise RefusedError(f"the collector already has its limit of {MAX_RUNS} live runs")
             try:
@@ -86,9 +87,7 @@ class Keeper:
 
     def tend(self, now_s: float) -> None:
         """Checkpoints every run that has changed, archives those that ended long ago, and bounds the store."""
-        old = [
-            run for run in self.runs.values() if run.ended_s is not None and now_s - run.ended_s > LISTED_AFTER_END_S
-        ]
+        old = [run for run in self._ended() if now_s - (run.ended_s or 0) > LISTED_AFTER_END_S]
         if self.checkpoint(now_s, self.runs.values(), old):
             with self._failures(now_s):
                 self._enforce_retention(now_s)
@@ -116,26 +115,36 @@ class Keeper:
                     rows = _rows(run.recorder.unstored)
                     is_whole = rows <= spare or run.ended_s is not None
                     spare -= rows * is_whole
-                    saved.append(self._write(run, now_s, is_archived=is_archived, is_whole=is_whole))
+                    try:
+                        saved.append(self._write(run, now_s, is_archived=is_archived, is_whole=is_whole))
+                    except (TypeError, ValueError, OverflowError):  # from `freeze`: the other runs must go on
+                        if run.name not in self._unfreezable:
+                            _log.exception("cannot store %s", printable(run.name))
+                        self._unfreezable.add(run.name)
+                        self.last_error_s = now_s
             self._stored_scraped_s, self.size_bytes = self.scraped_s, self.store.size_bytes()
             for one in saved:
                 self._mark_stored(one)
             for run in archived:
-                del self.runs[run.name], self._written[run.name]
+                del self.runs[run.name]
+                self._written.pop(run.name, None)
             if self.failure is not None:
                 _log.info("the store can be written again")
             self.failure = None
             return True
         return False
 
+    def _ended(self) -> list[LiveRun]:
+        return [run for run in self.runs.values() if run.ended_s is not None and run.ending is not None]
+
     def _write(self, run: LiveRun, now_s: float, *, is_archived: bool, is_whole: bool) -> _Saved:
         sections, written = changed_sections(run, self._written.get(run.name, Written()), now_s)
         step = run.last.facts.step if run.last else None
-        self.store.write_run(Listing(run.name, run.state(now_s), step, run.ended_s, is_archived), sections)
         recorder = run.recorder
         end = recorder.position if is_whole else recorder.windows[-1][1] if recorder.windows else -1
         steps = ((one.position, freeze(one)) for one in recorder.unstored if one.position <= end)
         self.store.write_steps(run.name, steps, recorder.stretches)
+        self.store.write_run(Listing(run.name, run.state(now_s), step, run.ended_s, is_archived), sections)
         return _Saved(run, written, [one for one in recorder.unstored if one.position > end])
 
     def _mark_stored(self, saved: _Saved) -> None:

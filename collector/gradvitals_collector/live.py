@@ -3,6 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Iterable
+from dataclasses import replace
 
 from gradvitals_collector.blame import cause_of
 from gradvitals_collector.config import Config
@@ -10,16 +11,18 @@ from gradvitals_collector.detectors import WATCHES
 from gradvitals_collector.detectors.base import Finding
 from gradvitals_collector.detectors.monitoring_gap import lost_history, lost_steps
 from gradvitals_collector.detectors.non_finite import NonFinite
+from gradvitals_collector.detectors.rank_silent import RankSilent
 from gradvitals_collector.figures import Figures
 from gradvitals_collector.gather import START, Gatherer, Rank, position_of
 from gradvitals_collector.intake import RankStep, count_of
 from gradvitals_collector.merge import MergedStep, Merger
 from gradvitals_collector.run import Run
 from gradvitals_collector.thin import merge_thin
-from gradvitals_protocol.incidents import Kind
-from gradvitals_protocol.limits import MAX_RANKS
+from gradvitals_protocol.incidents import Kind, Severity
+from gradvitals_protocol.limits import MAX_RANKS, MAX_STEP
 from gradvitals_protocol.messages import UNOBSERVED, Ending, Hello
 
+_SURELY_GONE_S = 2.0
 _FORGOTTEN = "the collector has no record of this run's earlier steps, so its detectors start afresh."
 
 
@@ -50,6 +53,8 @@ class LiveRun(Run):
         holder = self.ranks.get(hello.rank)
         if holder is not None and holder.hello.stream == hello.stream:
             self.account_for(holder, hello.acked, now_s)
+            if not holder.closed:  # it may have been taken for dead, and its run archived
+                holder.is_silent, self.ended_s, self.is_changed = False, None, True
             return holder
         if hello.stream in self.superseded or (holder and hello.started_at_s < holder.hello.started_at_s):
             raise SupersededError(f"a later process has taken over the run name {self.name!r}")
@@ -71,8 +76,21 @@ class LiveRun(Run):
             if rank.joined_s > old_attempt_ended_s and rank.hello.world_size == hello.world_size and not rank.closed:
                 self.gatherer.hand_over(rank, gatherer)
         self.advance(now_s, everything=True)
+        if self.ended_s is None:
+            self._tell_of_the_old_attempt(now_s)
         self.superseded.extend(rank.hello.stream for rank in self.ranks.values())
         self.begin_attempt(gatherer)
+
+    def _tell_of_the_old_attempt(self, now_s: float) -> None:
+        """A job that is restarted before its silence could page must not die again and again unnoticed."""
+        for rank in self.ranks.values():
+            if not rank.closed and (rank.gone_since_s is not None or now_s - rank.last_heard_s > _SURELY_GONE_S):
+                rank.is_silent, rank.gone_since_s = True, min(rank.gone_since_s or now_s, now_s)
+        for finding in RankSilent().check(self, math.inf):
+            if not any(rank.ending == Ending.CRASHED for rank in self.ranks.values()):
+                severity = Severity.WARNING if finding.severity == Severity.CRITICAL else finding.severity
+                finding = replace(finding, severity=severity, text=f"{finding.text} The run has been restarted.")
+            self.report(finding, self.step_number, now_s)
 
     def add(self, rank: Rank, part: RankStep, now_s: float) -> None:
         """Applies a step once, however often it is sent."""
@@ -104,7 +122,7 @@ class LiveRun(Run):
         """Counts as lost whatever has not come of the rank's steps up to `sequence`."""
         if (lost := sequence - rank.counted) > 0:
             rank.counted = rank.received = sequence
-            self.counts["dropped"] += lost
+            self.counts["dropped"] = min(self.counts["dropped"] + lost, MAX_STEP)
             step, self.is_changed = rank.position[1] + 1 or max(next_step - lost, 0), True
             self.report(lost_steps(lost, rank.hello.rank, step), step + lost - 1, now_s)
 
@@ -124,7 +142,8 @@ class LiveRun(Run):
             self._foreseen, self.is_changed = (position_of(part), is_applied), True
             parts = self.gatherer.parts_at(position_of(part)) | {rank.hello.rank: part}
             for finding in self._non_finite_in(parts):
-                self.log.report(finding, facts.step, now_s, is_provisional=True)
+                self.log.report(early := replace(finding, is_provisional=True), facts.step, now_s)
+                self.recorder.add_loose(early)
             self.follow_up(now_s, parts)
 
     def watch(self, now_s: float, others: Iterable[Finding] = ()) -> None:
@@ -146,8 +165,9 @@ class LiveRun(Run):
             self.follow_up(now_s, {})
         self.ended_s, self.is_changed = now_s if is_over else None, self.is_changed or is_over or bool(findings)
 
-    def excuse(self, seconds: float) -> None:
+    def excuse(self, seconds: float, now_s: float) -> None:
         """For time in which the collector itself was not listening."""
+        self.away_until_s = now_s
         self.gatherer.excuse(seconds)
         self.ended_s = self.ended_s and self.ended_s + seconds
         for rank in self.ranks.values():
@@ -156,13 +176,20 @@ class LiveRun(Run):
             rank.gone_since_s = rank.gone_since_s and rank.gone_since_s + seconds
 
     def _merge(self, parts: dict[int, RankStep], use: str) -> Figures:
-        if any(part.is_thin for part in parts.values()):
-            return merge_thin(self._mergers["thin"], parts, self.gatherer.world_size)
-        return self._mergers[use].merge(parts, self.gatherer.world_size)
+        world_size = self.gatherer.world_size
+        if not any(part.is_thin for part in parts.values()):
+            return self._mergers[use].merge(parts, world_size)
+        thin = merge_thin(self._mergers["thin"], parts, world_size)
+        whole = {rank: part for rank, part in parts.items() if not part.is_thin}
+        if not any(part.is_non_finite for part in whole.values()):
+            return thin
+        step = self._mergers["out of turn"].merge(whole, world_size)  # the ranks that saw a NaN have kept its detail
+        step.cause, step.facts, step.total = cause_of(step, self.ranks), thin.facts, thin.total
+        step.absent_ranks, step.is_incomplete = thin.absent_ranks, thin.is_incomplete
+        return step.without_ranks()
 
     def _apply_parts(self, parts: dict[int, RankStep], now_s: float) -> None:
-        is_foreseen = self._foreseen[0] > self.gatherer.released
-        self.apply(self._merge(parts, "in turn"), now_s, [Kind.NON_FINITE] * is_foreseen)
+        self.apply(self._merge(parts, "in turn"), now_s)
 
     def _check_late(self, rank: Rank, part: RankStep, now_s: float) -> None:
         """It gives no figures now, but a NaN in it must be heard."""
@@ -178,6 +205,6 @@ class LiveRun(Run):
 
     def _non_finite_in(self, parts: dict[int, RankStep]) -> list[Finding]:
         step = self._merge(parts, "out of turn")
-        step.cause = cause_of(step, self.ranks) if isinstance(step, MergedStep) else None
+        step.cause = cause_of(step, self.ranks) if isinstance(step, MergedStep) else step.cause
         self.auditor.latch(step)
         return list(NonFinite().check(step, self))

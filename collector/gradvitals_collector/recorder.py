@@ -37,7 +37,7 @@ class Recorder:
         self.windows: list[list[int]] = []  # first and last positions, in order
         self.loose: list[Finding] = []  # since the last step
         self.unstored: list[Recorded] = []
-        self._keys: deque[int] = deque(maxlen=2)
+        self._keys: deque[int] = deque()
         self._spacing = KEY_EVERY_STEPS
         self._next_key = 0
 
@@ -58,6 +58,8 @@ class Recorder:
         if step.baselines is not None:
             self._spacing = min(max(_MOST_ROWS_BETWEEN_KEYS // (len(step.figures.names) + 1), 3), KEY_EVERY_STEPS)
             self._keys.append(self.position)
+            while len(self._keys) > 1 and self.position - self._keys[1] >= self._spacing:
+                self._keys.popleft()
             self._next_key = self.position + self._spacing
             kept = [(first, last) for first, last in self.windows if last >= self.unstored[0].position]
             old = [one for one in self.unstored if one.position < self._keys[0]]
@@ -85,4 +87,4 @@ class Recorder:
 
     def give_up_a_window(self) -> None:
         """The oldest but one: the very first often explains the rest."""
-        del self.windows[min(1, len(self.windows) - 2) if len(self.windows) > 1 else 0]
+        del self.windows[min(1, len(self.windows) - 1)]

@@ -30,16 +30,15 @@ def recording_of(run: Run, store: Store, now_s: float, lock: AbstractContextMana
 
     def lines() -> Iterator[dict[str, Any]]:
         yield header
-        names = None
+        layout: dict[str, Any] = {}
         for position, found in sorted(steps.items()):
             if found is None:
                 with lock:
                     found = store.step(run.name, position)
             if found is not None:
                 line = _plain(thaw(found) if isinstance(found, bytes) else found)
-                if line["figures"]["names"] == names:
-                    del line["figures"]["names"], line["figures"]["is_matrix"]
-                names = line["figures"].get("names", names)
+                before, layout = layout, {key: line["figures"].pop(key) for key in ("names", "is_matrix")}
+                line["figures"] |= layout if layout != before else {}
                 yield line
         yield {"end": True, "earlier": _plain(loose)}
 

@@ -1,7 +1,8 @@
 """What the collector makes of one run's merged steps. Time is an argument."""
 
+import math
 from collections import Counter, deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -44,6 +45,7 @@ class Run:
         self.log, self.recorder, self.history = IncidentLog(name, config), Recorder(), History()
         self.unannounced: dict[Entry, float] = {}  # each with the time to announce it
         self.is_urgent = False  # an incident is not yet stored
+        self.away_until_s = -math.inf  # the end of the collector's last absence
         self.counts: Counter[str] = Counter()
         self._recent_skips: deque[bool] = deque(maxlen=100)
         self.begin_attempt(Gatherer(world_size))
@@ -100,9 +102,7 @@ class Run:
     def audit(self) -> RuntimeAudit:
         return self.auditor.audit(self.last, self.samples.saturating)
 
-    def apply(
-        self, step: Figures, now_s: float, unjudged: Iterable[Kind] = (), replayed: Recorded | None = None
-    ) -> None:
+    def apply(self, step: Figures, now_s: float, replayed: Recorded | None = None) -> None:
         """A step that is `replayed` brings what was read from its ranks."""
         facts, samples, log = step.facts, self.samples, self.log
         baselines = self._baselines() if self.recorder.needs_key else None
@@ -126,7 +126,8 @@ class Run:
             self.recorder.position, attempt, self.last, samples.epsilon, outputs, earlier, [], baselines
         )
         if log.open:
-            log.begin_steps(1, {*unjudged, *(_NOT_SEEN_IN_TOTALS if step.is_thin else ())})
+            log.pass_provisional(facts.step)
+            log.begin_steps(1, _NOT_SEEN_IN_TOTALS if step.is_thin else ())
         if step.is_thin:
             log.report(thin_steps(facts.step), facts.step, now_s)
         for finding in replayed.findings if replayed else ():

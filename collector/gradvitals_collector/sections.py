@@ -4,16 +4,29 @@ Only merged steps are in them, with cursors to match, and agents send the rest a
 steps of a rank that has closed, which nobody else has.
 """
 
+import itertools
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from gradvitals_collector.config import Config
 from gradvitals_collector.frozen import DamagedError, freeze, restore, thaw
 from gradvitals_collector.gather import Rank, position_of
+from gradvitals_collector.intake import RankStep
 from gradvitals_collector.live import LiveRun
 
-_OF_A_RANK = ("counted", "joined_s", "last_heard_s", "is_given_up", "ending", "cause", "gone_since_s", "is_silent")
+_OF_A_RANK = (
+    "counted",
+    "joined_s",
+    "last_heard_s",
+    "is_given_up",
+    "ending",
+    "cause",
+    "gone_since_s",
+    "is_silent",
+    "idle_s",
+    "place",
+)
 _HELD = "held/"
 _TIME_TO_COME_BACK_S = 45.0  # an agent's longest back-off
 
@@ -44,8 +57,18 @@ def changed_sections(run: LiveRun, before: Written, now_s: float) -> tuple[dict[
     after = Written(history[:4], set(held))
     if after.history != before.history:
         sections["history"] = history
-    sections |= {key: freeze(list(rank.waiting)) for key, rank in held.items() if key not in before.held}
+    sections |= {key: _freeze_parts(rank) for key, rank in held.items() if key not in before.held}
     return sections | dict.fromkeys(before.held - after.held), after
+
+
+def _freeze_parts(rank: Rank) -> bytes:
+    """Each layout once, with the parts that share it."""
+    shared = itertools.groupby(rank.waiting, lambda part: part.layout)
+    return freeze([[layout, [replace(part, layout=None) for part in parts]] for layout, parts in shared])  # type: ignore[arg-type]
+
+
+def _thaw_parts(data: bytes) -> list[RankStep]:
+    return [replace(part, layout=layout) for layout, parts in thaw(data) for part in parts]
 
 
 def load(name: str, sections: Mapping[str, bytes], config: Config, now_s: float) -> tuple[LiveRun, Written]:
@@ -63,9 +86,9 @@ def load(name: str, sections: Mapping[str, bytes], config: Config, now_s: float)
         values["position"], values["stored"] = tuple(values["position"]), values["received"]
         run.gatherer.ranks[hello.rank] = Rank(hello, **values)
         run.auditor.meet_again(hello)
-    run.excuse(now_s - ranks["saved_s"])
+    run.excuse(now_s - ranks["saved_s"], now_s)
     for rank in run.ranks.values():
-        for part in thaw(held) if (held := sections.get(f"{_HELD}{rank.hello.stream}")) else ():
+        for part in _thaw_parts(held) if (held := sections.get(f"{_HELD}{rank.hello.stream}")) else ():
             if position_of(part) > run.gatherer.released:
                 run.gatherer.add(rank, part, now_s)
         if not (rank.closed or rank.is_silent):

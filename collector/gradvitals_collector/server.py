@@ -121,7 +121,7 @@ class Server:
     def _excuse_lapse(self, since_s: float) -> float:
         if not 0 <= (lapse_s := (now_s := time.time()) - since_s) < _LONGEST_LAPSE_S:
             with self.web.lock:
-                self.hub.excuse(lapse_s)
+                self.hub.excuse(lapse_s, now_s)
         return now_s
 
     def _receive_batch(self) -> None:

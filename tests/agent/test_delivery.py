@@ -2,6 +2,8 @@
 
 import dataclasses
 import random
+import sys
+import threading
 
 import numpy as np
 import pytest
@@ -40,6 +42,13 @@ def pump(link, hub, peer=b"1"):
         frames.append(frame)
         link.receive(encode(deliver(hub, peer, frame, 0.0)), 0.0)
     return frames
+
+
+def drain(links, hub):
+    for _ in range(50):
+        for rank, link in enumerate(links):
+            link.receive(encode(deliver(hub, bytes([rank]), encode([]), 0.0)), 0.0)
+            pump(link, hub, bytes([rank]))
 
 
 def test_raw_steps_lose_detail_before_any_step_is_lost():
@@ -83,16 +92,47 @@ def test_a_long_outage_costs_routine_detail_before_any_step_and_suspect_steps_ke
 
 
 def test_thin_and_whole_parts_of_a_step_give_its_exact_norm():
-    hub = new_hub()
+    hub, links = new_hub(), []
     for rank, cap_bytes in enumerate([2**18, 2**26]):
         places = [Placement(rank, 2)] * 50 + [Placement(group=0)] * 50
         outbox, layout = Outbox(cap_bytes), dataclasses.replace(WIDE, placements=places)
         assert sum(put(outbox, step, 2.0, layout=layout) for step in range(100)) == 0
-        link = link_to(outbox, rank, 2)
-        link.query = Query(1, 100, 0.0, False)
-        pump(link, hub, bytes([rank]))
+        links.append(link_to(outbox, rank, 2))
+    drain(links, hub)
     assert hub.runs["run"].counts["thin"] > 50
     assert hub.runs["run"].statistics.norm_history == pytest.approx([2 * 150**0.5] * 100)
+
+
+def test_a_nan_keeps_its_detail_though_its_peers_have_thinned_that_step():
+    hub, links = new_hub(), []
+    for rank in range(2):
+        outbox, lookout = Outbox(2**18), Lookout()
+        layout = dataclasses.replace(WIDE, placements=[Placement(rank, 2)] * 100)
+        for step in range(100):
+            put(outbox, step, np.nan if (rank, step) == (1, 3) else 1.0, layout=layout, lookout=lookout)
+        links.append(link_to(outbox, rank, 2))
+    drain(links, hub)
+    [incident] = [one for one in hub.runs["run"].log.incidents if one.severity != "info"]
+    assert (incident.step, "100 of 100 parameters (layer0.weight" in incident.message) == (3, True)
+
+
+def test_a_put_that_is_interrupted_holds_up_no_other_thread():
+    outbox, taken = Outbox(2**20), []
+
+    def interrupt(frame, event, argument):
+        sender = threading.Thread(target=lambda: (taken.append(outbox.take()), outbox.acknowledge(0, 0)), daemon=True)
+        if frame.f_code.co_filename.endswith("outbox.py"):
+            sender.start()
+            sender.join(30)
+            assert not sender.is_alive()
+        return interrupt
+
+    sys.settrace(interrupt)
+    try:
+        put(outbox, 0)
+    finally:
+        sys.settrace(None)
+    assert [entry.sequence for entry in taken if entry] == [1]
 
 
 def test_what_the_collector_has_in_memory_makes_room_first():
@@ -109,7 +149,7 @@ def test_a_backlog_waits_in_the_outbox_for_a_slow_peer_but_its_nan_does_not():
     for step in range(100):
         put(outbox, step, np.nan if step == 90 else 1.0, layout=WIDE, lookout=lookout)
     link = link_to(outbox, 0, 4096)
-    link.urgent = outbox.undelivered()[90]
+    link.urgent, link.query = outbox.undelivered()[90], Query(1, 100, 0.0, True)
     pump(link, hub)
     run = hub.runs["run"]
     assert 0 < len(run.ranks[0].waiting) < 10

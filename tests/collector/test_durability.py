@@ -163,6 +163,16 @@ def test_the_disk_is_bounded_by_old_runs_first_and_then_by_recordings(path):
     assert path.stat().st_size <= 4.2e6
 
 
+def test_a_run_that_cannot_be_stored_is_told_of_and_holds_up_no_other(path, caplog):
+    hub = new_hub(path=path)
+    spoiled, other = (Peer(hub, name) for name in ("spoiled", "other"))
+    spoiled.run.counts["steps"] = 2**70
+    other.publish(0, ONE)
+    hub.tend(5.0)
+    assert ("cannot store spoiled" in caplog.text, hub.keeper.last_error_s) == (True, 5.0)
+    assert list(crash(hub).runs) == ["other"]
+
+
 def flip_a_section(path):
     with closing(sqlite3.connect(path)) as database, database:
         database.execute("UPDATE sections SET data = substr(data, 1, 900) WHERE run = 'run' AND key = 'run'")

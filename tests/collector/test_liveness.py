@@ -2,6 +2,7 @@ from math import nan
 
 import pytest
 
+from gradvitals_collector.keeper import LISTED_AFTER_END_S
 from gradvitals_protocol.messages import Ending, Pulse
 from wire import Peer, new_hub
 
@@ -151,7 +152,7 @@ def test_a_slow_start_and_a_last_ranks_upload_do_not_page():
 
 def test_the_collectors_own_absence_counts_against_nobody(tmp_path):
     stopped = running()
-    stopped[0].hub.excuse(5000)
+    stopped[0].hub.excuse(5000, 5000.0)
     stopped[0].tick(5001.0)
     assert stopped[0].incidents() == []
 
@@ -164,3 +165,51 @@ def test_the_collectors_own_absence_counts_against_nobody(tmp_path):
         peer.move_to(hub)
     assert wait(living, 5070) == []
     assert wait(living, 5080) == [("rank_silent", "critical", 3)]
+
+
+def test_a_run_that_ends_while_the_collector_is_away_may_have_finished(tmp_path):
+    peers = running(path=tmp_path / "state.db")
+    peers[0].hub.tend(0.0)
+    peers[0].hub = new_hub(path=tmp_path / "state.db", now_s=100.0)
+    peers[0].tick(180.0)
+    [(severity, message)] = peers[0].incidents("severity", "message")
+    assert (severity, "ended while the collector was away" in message) == ("warning", True)
+
+
+def test_a_restart_of_the_collector_does_not_repeat_a_stall(tmp_path):
+    [peer] = running(1, path=tmp_path / "state.db")
+    wait([peer], 1900, idle_since_s=0)
+    peer.hub.tend(1900.0)
+    hub = new_hub(path=tmp_path / "state.db", now_s=1901.0)
+    hub.tick(1901.0)
+    peer.move_to(hub)
+    assert wait([peer], 1910, idle_since_s=0) == [("run_stalled", "critical", None)]
+
+
+@pytest.mark.parametrize(("gone_s", "blamed"), [(1.01, 1), (2.5, 0)])
+def test_of_two_ranks_the_one_that_went_first_is_named(gone_s, blamed):
+    raising, killed = running(2)
+    raising.now_s = 1.0
+    raising.close(Ending.CRASHED, "RuntimeError")
+    raising.hub.disconnected(killed.address, gone_s)
+    raising.tick(5.0)
+    assert raising.incidents("rank") == [(blamed,)]
+
+
+def test_a_death_that_a_quick_restart_covers_up_is_a_warning():
+    [old] = running(1)
+    old.hub.disconnected(old.address, 2.0)
+    new = Peer(old.hub, now_s=9.0)
+    assert new.incidents("kind", "severity", "rank") == [("rank_silent", "warning", 0)]
+
+
+def test_a_run_that_was_archived_for_dead_comes_back_and_stays():
+    [peer] = running(1)
+    peer.tick(400.0)
+    peer.hub.tend(now_s := 401.0 + LISTED_AFTER_END_S)
+    assert not peer.hub.runs
+    peer.now_s = now_s
+    peer.connect()
+    peer.hub.tend(now_s)
+    peer.publish(3, ONE)
+    assert (peer.report()["state"], peer.report()["step"]) == ("running", 3)

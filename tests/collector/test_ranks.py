@@ -239,3 +239,14 @@ def test_spikes_that_fall_on_any_rank_make_no_suspect(ranks):
     random = np.random.default_rng(0)
     norms = random.lognormal(0, np.linspace(0.2, 2.5, 1000)[:, None], (1000, ranks))
     assert own_norm_incidents(norms * np.where(random.random(norms.shape) < 0.01, 25, 1)) == []
+
+
+def test_a_rank_that_missed_a_deadline_is_awaited_again_once_it_is_heard():
+    first, second = pair(sharded=["w"])
+    first.publish(0, {"w": [3.0]})
+    first.tick(MERGE_DEADLINE_S)
+    for step in range(1, 4):
+        second.publish(step - 1, {"w": [4.0]})
+        first.publish(step, {"w": [3.0]})
+        first.tick(MERGE_DEADLINE_S)
+    assert first.report()["statistics"]["norm_history"] == [5, 5]

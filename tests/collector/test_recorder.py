@@ -66,6 +66,29 @@ def test_a_replay_follows_another_config(told, tmp_path):
     ]
 
 
+def test_a_replay_has_a_nan_whose_step_never_merged(tmp_path):
+    first, _ = pair()
+    first.publish(7, {"w": [math.nan]})
+    assert alerts(verdict(tmp_path, recording(first))) == [("non_finite", "critical", 7)]
+
+
+def test_a_replay_follows_a_shape_that_is_seen_late(tmp_path):
+    peer = Peer(new_hub())
+    for step in range(70):
+        peer.publish(step, {"a": np.ones((2, 2)), "b": np.full((2, 2), float(step < 20)) if step else None})
+    assert alerts(verdict(tmp_path, recording(peer))) == alerts(peer.report()) == [("zero_gradients", "warning", 20)]
+
+
+def test_a_restart_of_the_collector_costs_an_incident_none_of_the_steps_before_it(tmp_path):
+    peer = Peer(new_hub(path=tmp_path / "state.db"))
+    for step in range(204):
+        if step == 202:
+            peer.hub.keeper.flush(0.0)
+            peer.move_to(new_hub(path=tmp_path / "state.db"))
+        peer.publish(step, {"w": [math.nan if step == 203 else 1.0]})
+    assert list(steps_in(recording(peer))) == list(range(150, 204))
+
+
 def test_a_replay_starts_afresh_with_each_attempt(tmp_path):
     hub = new_hub()
     for attempt in range(2):

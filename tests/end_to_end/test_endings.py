@@ -26,6 +26,17 @@ ENDINGS = {
     "exit status": ("agent = start(); sys.exit(3)", "clean", []),
     "exception": ("agent = start(); {}['the secret']", "crashed", PAGE),
     "exception in a with block": ("with start(): {}['the secret']", "crashed", PAGE),
+    "exception after a slow clean-up": (
+        "import gradvitals.stream as s; s._WAIT_FOR_CRASH_S = 0\ntry:\n with start(): 1 / 0\nfinally: time.sleep(0.3)",
+        "crashed",
+        PAGE,
+    ),
+    "another exception later": ("try:\n with start(): 1 / 0\nexcept Exception: pass\nraise OSError", "clean", []),
+    "a pool's worker": (
+        "def work():\n global agent; agent = start()\nwith multiprocessing.Pool(1) as pool: pool.apply(work)",
+        "silent",
+        [("rank_silent", "info")],
+    ),
     "exception that is caught": ("try:\n with start(): 1 / 0\nexcept ZeroDivisionError: pass", "clean", []),
     "exception in a worker": (
         "def work():\n global agent; agent = start(); 1 / 0\nmultiprocessing.Process(target=work).start()",
@@ -111,4 +122,4 @@ def test_an_evaluation_is_no_stall_and_a_hang_says_where_it_is(impatient, run):
         wait_for_data()
         [incident] = monitor.incidents()
     assert (incident.kind, incident.severity) == ("run_stalled", "warning")
-    assert "Now rank 0 (" in incident.message
+    assert "in wait_for_data (test_endings.py:" in incident.message or "(processes.py:" in incident.message

@@ -31,6 +31,7 @@ class Finding:
     sequel_of: tuple[Kind, ...] = ()  # nor if the run has ever had a critical one of these
     family: Kind | None = None  # findings of a family are one incident, which a graver one takes over
     is_timed: bool = False  # a clock finds it and closes it, not steps
+    is_provisional: bool = False  # it is from ahead of the merged steps
 
 
 class RunView(Protocol):
@@ -47,6 +48,9 @@ class RunView(Protocol):
 
     @property
     def longest_pause_s(self) -> float: ...
+
+    @property
+    def away_until_s(self) -> float: ...
 
     @property
     def auditor(self) -> Auditor: ...
