@@ -2,13 +2,19 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test test-slow lint bench example
+.PHONY: demo test test-deploy test-slow lint generate bench example
 
 demo: .venv/core.stamp
 	$(BIN)/gradvitals demo
 
 test: .venv/dev.stamp
 	$(BIN)/pytest
+
+test-deploy: .venv/deploy.stamp
+	PATH="$$PATH:$(CURDIR)/.venv/tools/bin:$(CURDIR)/.venv/node_modules/.bin" $(BIN)/pytest tests/deploy
+
+generate: .venv/deploy.stamp
+	$(BIN)/python tools/generate.py
 
 test-slow: .venv/dev.stamp
 	$(BIN)/pytest -m slow
@@ -38,4 +44,9 @@ example: .venv/dev.stamp
 .venv/dev.stamp: .venv/core.stamp
 	$(PIP) torch==2.13.0
 	$(PIP) --editable '.[dev]'
+	touch $@
+
+.venv/deploy.stamp: .venv/dev.stamp
+	$(PIP) --editable '.[deploy-dev]'
+	npm install --silent --no-audit --no-fund --ignore-scripts --prefix .venv @grafana/schema@11.6.0 typescript@5.8.3
 	touch $@

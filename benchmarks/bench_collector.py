@@ -14,7 +14,7 @@ from gradvitals_protocol import messages as m
 from gradvitals_protocol.codec import decode, encode
 from gradvitals_protocol.keys import new_token
 from gradvitals_protocol.limits import CHUNK_BYTES
-from harness import against, print_header, print_row
+from harness import against, medians, print_header, print_row, timed
 from loadgen import Collector, Fleet, Model
 
 RANKS = 4096
@@ -177,9 +177,17 @@ def months() -> None:
                 agent.audit(60)
             if step in (100_000, 1_000_000):
                 memory = (process.memory_info().rss / 1e6 for process in (psutil.Process(), collector.process))
-                marks.append((time.monotonic() - began_s, *memory, collector.metric("store_size_bytes") / 1e6))
+                figures = time.monotonic() - began_s, *memory, collector.metric("store_size_bytes") / 1e6
+                page_s = medians({"page": timed(lambda: collector.get("/api/status/months"))}, 9)["page"]
+                marks.append((*figures, 1000 * page_s))
         assert (collector.metric("steps_total"), collector.metric("incidents_total")) == (1_000_000, 0)
-    rows = ("Time", " s", 12), ("Agent's memory", " MB", 1.1), ("Collector's memory", " MB", 1.1), ("Store", " MB", 1.5)
+    rows = (
+        ("Time", " s", 12),
+        ("Agent's memory", " MB", 1.1),
+        ("Collector's memory", " MB", 1.1),
+        ("Store", " MB", 1.5),
+        ("The status page's data", " ms", 2),
+    )
     for (title, unit, most), first, last in zip(rows, *marks, strict=True):
         print_row(title, against(first, unit), against(last / first, "x", at_most=most))
 

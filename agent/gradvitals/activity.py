@@ -13,6 +13,7 @@ from gradvitals_protocol.text import clean_name
 
 clock = itertools.count()  # goes on with each step of any stream, and with each call of a watched module
 _LIBRARIES = "<frozen", *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+overhead_s = [0.0]  # in the agent's calls, since a step last took it
 _IDLE_TO_LOOK_S = 1.0
 
 

@@ -4,9 +4,11 @@ import operator
 import threading
 import weakref
 from collections.abc import Mapping
+from time import perf_counter
 from typing import Any
 
 from gradvitals.activations import GivenActivations
+from gradvitals.activity import overhead_s
 from gradvitals.client import Client
 from gradvitals.layouts import LayoutBook
 from gradvitals.log import guarded
@@ -67,6 +69,7 @@ class Agent(Client):
         if problem := _problem_with(step, gradients):
             stream.lose_step(problem.split()[0], problem)
             return
+        began_s = perf_counter()
         try:
             facts = Facts(operator.index(step), skipped=bool(skipped))
             stream.describe(facts, loss, loss_scale, batch)
@@ -80,6 +83,7 @@ class Agent(Client):
         except BaseException as error:
             stream.lose_step("error", repr(error))
             raise
+        overhead_s[0] += perf_counter() - began_s
 
 
 def _problem_with(step: Any, gradients: object) -> str | None:

@@ -118,7 +118,15 @@ def _train(agent: Agent, fault: str) -> None:
         scaled: dict[str, Array | None] = {name: gradients[name] * (scale or 1) for name in weights}
         if recipe.first_layer_gain is None:
             scaled |= {"input.weight": None, "input.bias": None}
-        agent.publish(step, scaled, loss=loss, skipped=skipped, loss_scale=scale, activations=activations)
+        agent.publish(
+            step,
+            scaled,
+            loss=loss,
+            learning_rate=recipe.rate,
+            skipped=skipped,
+            loss_scale=scale,
+            activations=activations,
+        )
         if skipped and scale:
             scale /= 2
         for name in [] if skipped else weights:

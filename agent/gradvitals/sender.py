@@ -168,6 +168,6 @@ class Sender:
         link = self._link
         if self._embedded and link.welcomed and self._embedded.note_ready() and link.url != self._announced_url:
             self._announced_url = link.url
-            say(logging.INFO, f"the embedded collector serves {link.url}/metrics and {link.url}/api/runs")
+            say(logging.INFO, f"the embedded collector serves its page at {link.url}/ and {link.url}/metrics")
         if time.monotonic() - link.last_heard_s > _SILENCE_TO_REPORT_S and link.is_unanswered and not link.refused:
             self._once.warn("silence", f"no answer from the collector at {self._endpoint}; steps wait in the outbox")

@@ -16,7 +16,7 @@ from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from typing import Any
 
-from gradvitals.activity import clock
+from gradvitals.activity import clock, overhead_s
 from gradvitals.embedded import EmbeddedCollector
 from gradvitals.endings import Endings, Farewell, may_vanish
 from gradvitals.link import Link
@@ -131,6 +131,7 @@ class Stream:
             facts.lap, facts.repeat = last.lap + (facts.step < last.step), (last.repeat + 1) * (facts.step == last.step)
         self.last_step, self._last_facts, facts.unobserved_because = facts.step, facts, reading.unobserved_because
         facts.time_s, self.link.activity.thread = time.time(), threading.get_ident()
+        facts.overhead_s, overhead_s[0] = overhead_s[0], 0.0
         next(clock)
         entry = Entry(layout, facts, reading, evidence, sample, self.link.lookout.grade(facts, reading, layout.names))
         if self._outbox.put(entry):

@@ -1,5 +1,6 @@
 """The `gradvitals` command. Heavy imports wait inside the commands, so that `--help` is quick."""
 
+import json
 import logging
 import math
 import os
@@ -7,14 +8,23 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
-from gradvitals_collector.config import DEFAULTS, Config, Retention, load
+from gradvitals_collector.config import DEFAULTS, Config, Retention
+from gradvitals_collector.options import (
+    FILE,
+    POSITIVE,
+    blamed_on,
+    check_url,
+    config_option,
+    parse_expectations,
+    token_option,
+    with_search,
+)
 from gradvitals_protocol.addresses import (
     DEFAULT_ENDPOINT,
     DEFAULT_HTTP,
@@ -22,13 +32,13 @@ from gradvitals_protocol.addresses import (
     parse_endpoints,
     parse_host_port,
 )
-from gradvitals_protocol.audit import TRACE_IDENTITY
 from gradvitals_protocol.incidents import Kind
-from gradvitals_protocol.text import check_run_name, printable
+from gradvitals_protocol.text import printable
 
 if TYPE_CHECKING:
     import ssl
 
+    from gradvitals_collector.sources import Search
     from gradvitals_protocol.keys import Keys
 
 _DEMO_FAULTS = [
@@ -36,54 +46,6 @@ _DEMO_FAULTS = [
     *(Kind.VANISHING_GRADIENTS, Kind.MISSING_GRADIENTS, Kind.ZERO_GRADIENTS, Kind.SATURATION, Kind.DEAD_UNITS),
 ]
 _log = logging.getLogger(__package__)
-
-
-@contextmanager
-def _blamed_on(option: str | None) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise click.BadParameter(str(error), param_hint=option) from None
-
-
-def _load_config(context: click.Context, parameter: click.Parameter, text: str | None) -> Config | None:
-    with _blamed_on(None):
-        return None if text is None else load(Path(text))
-
-
-def _load_keys(context: click.Context, parameter: click.Parameter, file: Path | None) -> "Keys | None":
-    """No option takes the token itself, since other users can read a command line."""
-    from gradvitals_protocol.keys import TOKEN_VARIABLE, Keys
-
-    with _blamed_on("--token-file" if file else TOKEN_VARIABLE):
-        try:
-            return Keys(file.read_text("utf-8-sig", "replace")) if file else Keys.of(os.environ.get(TOKEN_VARIABLE))
-        except OSError as error:  # without the name, which may be the token by mistake
-            raise ValueError(f"cannot read that file: {error.strerror}") from None
-
-
-_FILE, _POSITIVE = click.Path(exists=True, dir_okay=False, path_type=Path), click.FloatRange(0, min_open=True)
-_token_option = click.option(
-    "--token-file",
-    "keys",
-    metavar="FILE",
-    type=Path,
-    callback=_load_keys,
-    help="Holds the token, in place of GRADVITALS_TOKEN.",
-)
-_config_option = click.option(
-    "--config",
-    metavar="FILE.toml",
-    callback=_load_config,
-    help="Changes the detectors' thresholds and severities, or silences them.",
-)
-
-
-def _parse_expectations(context: click.Context, parameter: click.Parameter, pairs: tuple[str, ...]) -> dict[str, str]:
-    for pair in pairs:
-        if "=" not in pair or pair.partition("=")[0] not in TRACE_IDENTITY:
-            raise click.BadParameter(f"expected analysis_id=VALUE or build_id=VALUE, got {pair!r}")
-    return dict(pair.partition("=")[::2] for pair in pairs)
 
 
 @click.group(context_settings={"show_default": True, "help_option_names": ["-h", "--help"]})
@@ -96,20 +58,25 @@ def main() -> None:
 @click.option(
     "--listen", default=DEFAULT_ENDPOINT, metavar="ENDPOINT", help="Where agents connect. Port 0 picks a free one."
 )
-@click.option("--http", default=DEFAULT_HTTP, metavar="HOST:PORT", help="Where /metrics, /healthz and /api are served.")
+@click.option(
+    "--http", default=DEFAULT_HTTP, metavar="HOST:PORT", help="Where the page, /metrics and the API are served."
+)
 @click.option(
     "--state",
     metavar="DIR",
     type=click.Path(file_okay=False, path_type=Path),
     help="A folder on a local disk, for this collector alone.  [default: one under ~/.local/state/gradvitals]",
 )
-@_config_option
-@_token_option
-@click.option("--keep-days", default=Retention.days, type=_POSITIVE, help="How long a finished run stays in the store.")
+@config_option
+@token_option
+@click.option("--keep-days", default=Retention.days, type=POSITIVE, help="How long a finished run stays in the store.")
 @click.option(
-    "--max-disk-gb", default=Retention.gigabytes, type=_POSITIVE, help="The oldest data goes to stay within this."
+    "--max-disk-gb", default=Retention.gigabytes, type=POSITIVE, help="The oldest data goes to stay within this."
 )
-@click.option("--tls-pem", type=_FILE, help="A certificate chain and its private key, to serve HTTPS.")
+@click.option("--tls-pem", type=FILE, help="A certificate chain and its private key, to serve HTTPS.")
+@click.option(
+    "--public-url", metavar="URL", callback=check_url, help="How people reach the page, for the links in alerts."
+)
 def collect(
     listen: str,
     http: str,
@@ -119,21 +86,22 @@ def collect(
     keep_days: float,
     max_disk_gb: float,
     tls_pem: Path | None,
+    public_url: str | None,
 ) -> None:
     """Receive gradients from agents, and serve metrics and incidents. Addresses beyond loopback need a token."""
-    with _blamed_on("--listen"):
+    with blamed_on("--listen"):
         endpoint = parse_endpoint(listen, has_token=bool(keys))
-    with _blamed_on("--http"):
+    with blamed_on("--http"):
         address = parse_host_port(http, has_token=bool(keys))
     if math.isnan(keep_days + max_disk_gb):
         raise click.UsageError("--keep-days and --max-disk-gb must be numbers")
-    with _blamed_on("--tls-pem"):
+    with blamed_on("--tls-pem"):
         tls = _tls_context(tls_pem) if tls_pem else None
 
     from gradvitals_collector.keeper import Keeper
     from gradvitals_collector.server import ListenError, Server
-    from gradvitals_collector.state import StateError, claim, default_folder, publish_address
-    from gradvitals_collector.store import FILE_NAME, Store, StoreError
+    from gradvitals_collector.state import FILE_NAME, StateError, claim, default_folder, publish_address
+    from gradvitals_collector.store import Store, StoreError
 
     logging.basicConfig(format="%(asctime)s %(message)s")
     _log.setLevel(logging.INFO)
@@ -147,7 +115,9 @@ def collect(
                 stack.enter_context(claim(state))
             store = stack.enter_context(closing(Store(state and state / FILE_NAME)))
             keeper = Keeper(store, config or DEFAULTS, Retention(keep_days, max_disk_gb), time.time())
-            server = stack.enter_context(Server(endpoint, address, keeper, keys, tls))
+            server = stack.enter_context(
+                Server(endpoint, address, keeper, keys, tls, public_url and public_url.rstrip("/"))
+            )
             if state:
                 publish_address(state, server.endpoint, server.web.url)
         except (ListenError, StateError) as error:
@@ -172,7 +142,7 @@ def _tls_context(pem: Path) -> "ssl.SSLContext":
 
 @main.command()
 @click.option("--read", is_flag=True, help="Print the credential for HTTP that goes with the token instead.")
-@_token_option
+@token_option
 def token(read: bool, keys: "Keys | None") -> None:
     """Print a new shared secret, for GRADVITALS_TOKEN."""
     from gradvitals_protocol.keys import new_token
@@ -183,34 +153,57 @@ def token(read: bool, keys: "Keys | None") -> None:
 
 
 @main.command()
+@with_search
+def status(search: "Search") -> None:
+    """List the runs, with their states and incidents."""
+    from gradvitals_collector.terminal import status_lines
+
+    for line in status_lines(search):
+        click.echo(line)
+    if search.problems:
+        raise click.ClickException(printable("; ".join(search.problems)))
+
+
+@main.command()
 @click.argument("run")
-@click.option(
-    "--state", metavar="DIR", type=click.Path(exists=True, path_type=Path), help="A state folder, or its store."
-)
-@click.option("--url", "urls", metavar="URL", multiple=True, help="A collector's HTTP address. Repeat it for shards.")
+@click.option("--json", "as_json", is_flag=True, help="Print the run's object of the HTTP API instead.")
+@with_search
+def explain(run: str, as_json: bool, search: "Search") -> None:
+    """Say what went wrong in a run, with the evidence."""
+    from gradvitals_collector.terminal import explain_lines
+
+    source = search.holder_of(run)
+    for line in [json.dumps(source.view("runs", run))] if as_json else explain_lines(source, run):
+        click.echo(line)
+
+
+@main.command()
+@click.argument("run")
 @click.option(
     "-o",
     "--output",
     type=click.Path(dir_okay=False, allow_dash=True),
     help="The file to write.  [default: RUN.jsonl, or standard output if that is not a terminal]",
 )
-@_token_option
-def export(run: str, state: Path | None, urls: tuple[str, ...], output: str | None, keys: "Keys | None") -> None:
-    """Write a run's recording, which `gradvitals audit` replays.
+@with_search
+def export(run: str, output: str | None, search: "Search") -> None:
+    """Write a run's recording, which `gradvitals audit` replays."""
+    from gradvitals_collector.export import save_recording
 
-    With neither --state nor --url, looks in this user's embedded and default collectors.
-    """
-    from gradvitals_collector.export import ExportError, save_recording
+    click.echo(printable(save_recording(run, search, output)), err=True)
 
-    with _blamed_on("RUN"):
-        check_run_name(run)
-    if any(not url.startswith(("http://", "https://")) or "@" in url for url in urls):
-        raise click.BadParameter("expected http://HOST:PORT or https://HOST:PORT", param_hint="--url")
-    credential = os.environ.get("GRADVITALS_READ_TOKEN", "").strip() or (keys.read_credential if keys else None)
+
+@main.command("init-deploy")
+@click.argument("folder", metavar="DIR", type=click.Path(file_okay=False, path_type=Path))
+def init_deploy(folder: Path) -> None:
+    """Write the files for Prometheus, Alertmanager, Grafana, Docker, Kubernetes, Slurm and systemd."""
+    from gradvitals_collector.init_deploy import init_deploy
+
     try:
-        click.echo(printable(save_recording(run, state, urls, credential, output)), err=True)
-    except ExportError as error:
-        raise click.ClickException(printable(str(error))) from None
+        init_deploy(folder)
+    except OSError as error:
+        raise click.ClickException(printable(f"cannot write {folder}: {error.strerror or error}")) from None
+    click.echo(printable(f"wrote {folder}, with new secrets. Start with {folder / 'README.md'}"))
 
 
 @main.command()
@@ -223,10 +216,10 @@ def export(run: str, state: Path | None, urls: tuple[str, ...], output: str | No
     "--expect",
     metavar="FIELD=VALUE",
     multiple=True,
-    callback=_parse_expectations,
+    callback=parse_expectations,
     help="The analysis_id or build_id that a runtime trace should have.",
 )
-@_config_option
+@config_option
 def audit(files: tuple[str, ...], as_json: bool, expect: dict[str, str], config: Config | None, **chosen: str) -> None:
     """Give the collector's verdict on training logs, recordings and runtime traces.
 
@@ -251,11 +244,11 @@ def audit(files: tuple[str, ...], as_json: bool, expect: dict[str, str], config:
     metavar="ENDPOINT",
     help="Report to this collector, as a drill for the pager, instead of an embedded one.",
 )
-@_token_option
+@token_option
 def demo(fault: str, endpoint: str | None, keys: "Keys | None") -> None:
     """Train a small NumPy network until a fault strikes, and show the alert."""
     if endpoint:
-        with _blamed_on("--endpoint"):
+        with blamed_on("--endpoint"):
             parse_endpoints(endpoint, has_token=bool(keys))
     command = [sys.executable, "-P", "-m", "gradvitals.demo", fault, *filter(None, [endpoint])]
     sys.exit(subprocess.call(command, env=os.environ | {"GRADVITALS_TOKEN": keys.token if keys else ""}))

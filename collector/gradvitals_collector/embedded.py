@@ -15,8 +15,8 @@ from pathlib import Path
 from gradvitals_collector.config import DEFAULTS, Retention
 from gradvitals_collector.keeper import Keeper
 from gradvitals_collector.server import ListenError, Server
-from gradvitals_collector.state import FINISHED_FOLDER
-from gradvitals_collector.store import FILE_NAME, Store, StoreError
+from gradvitals_collector.state import FILE_NAME, FINISHED_FOLDER
+from gradvitals_collector.store import Store, StoreError
 from gradvitals_protocol.addresses import DEFAULT_HTTP, parse_host_port
 from gradvitals_protocol.folders import EMBEDDED_SOCKET
 from gradvitals_protocol.keys import TOKEN_VARIABLE, Keys

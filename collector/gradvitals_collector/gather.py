@@ -33,6 +33,7 @@ class Rank:
     is_silent: bool = False  # for long enough to be taken for dead
     idle_s: float = 0.0  # when it was last heard
     place: str | None = None  # where it was idle
+    own_norm: float | None = None  # of its last gradient, before the reduction
 
     @property
     def closed(self) -> bool:

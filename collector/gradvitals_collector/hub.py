@@ -47,7 +47,7 @@ class Hub:
         self.keeper, self.runs = keeper, keeper.runs
         self.rejected_messages = 0
         self.last_alert_s = self._watched_s = -math.inf
-        self.most_peers, self._url = most_peers, url
+        self.most_peers, self.url = most_peers, url
         self._sessions: dict[bytes, _Session] = {}
         self._current: dict[tuple[str, int], _Session] = {}  # by run and rank
         self._asking: set[_Session] = set()
@@ -235,7 +235,7 @@ class Hub:
         session = self._sessions[peer] = self._current[run.name, hello.rank] = _Session(
             peer, run, rank, Intake(hello.rank)
         )
-        self._replies[peer].append(m.Welcome(self._url))
+        self._replies[peer].append(m.Welcome(self.url))
         if hello.rank == 0:  # an alert may have gone down with the stream's last connection
             told = [
                 one for one in run.log.entries if one.number >= run.log.first_of_attempt and one not in run.unannounced
@@ -269,7 +269,8 @@ class Hub:
                 continue
             del run.unannounced[entry]
             if entry.told != (incident.step, incident.rank):
-                entry.told = incident.step, incident.rank
+                entry.told, entry.headline = (incident.step, incident.rank), entry.headline or incident
+                run.is_changed = True
                 _log.log(_LEVELS[incident.severity], "%s: %s", incident.severity, incident.message)
                 listening = (rank for rank in run.ranks.values() if (run.name, rank.hello.rank) in self._current)
                 lowest = min(listening, key=lambda rank: (rank.is_silent, rank.closed, rank.hello.rank), default=None)

@@ -28,6 +28,9 @@ class Entry:
     histogram: Distribution | None = None
     wanted: tuple[str, int] | None = None  # the parameter whose histogram is asked for, and the rank that is asked
     told: tuple[int, int | None] | None = None  # the step and the rank that the logs have heard
+    headline: Incident | None = None  # as it was first told. Any change to it would be a second page
+    attempt: int = 0
+    position: int | None = None  # in the flight recorder, where it opened
 
 
 class IncidentLog:

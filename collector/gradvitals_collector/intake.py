@@ -151,7 +151,12 @@ class Intake:
 
 
 def check_facts(facts: Facts) -> None:
-    if not (0 <= facts.step <= MAX_STEP and 0 <= facts.lap <= MAX_STEP and math.isfinite(facts.time_s or 0)):
+    if not (
+        0 <= facts.step <= MAX_STEP
+        and 0 <= facts.lap <= MAX_STEP
+        and math.isfinite(facts.time_s or 0)
+        and 0 <= facts.overhead_s < 1e9
+    ):
         raise ValueError(f"step {facts.step} or its time is out of range")
     texts: tuple[str | None, ...] = facts.batch, facts.unobserved_because
     if (origin := facts.origin) is not None:

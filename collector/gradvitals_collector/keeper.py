@@ -11,6 +11,7 @@ from gradvitals_collector.detectors.monitoring_gap import lost_history
 from gradvitals_collector.frozen import DamagedError, freeze
 from gradvitals_collector.live import LiveRun, RefusedError
 from gradvitals_collector.recorder import Recorded
+from gradvitals_collector.report import headline
 from gradvitals_collector.sections import Written, changed_sections, cursor_of, load
 from gradvitals_collector.store import Listing, Store, StoreError
 from gradvitals_protocol.text import printable
@@ -48,7 +49,7 @@ class Keeper:
             self.scraped_s = self._stored_scraped_s = store.meta("scraped_s") or 0.0
             for listing in [listing for listing in store.listings() if not listing.is_archived]:
                 try:
-                    self._take_up(listing.name, now_s)
+                    self._take_up(listing.run, now_s)
                 except DamagedError as error:
                     damage = error
         except DamagedError as error:
@@ -56,7 +57,7 @@ class Keeper:
         if damage is not None:
             self._start_afresh(damage, now_s)
             store.open()
-        for entry in (entry for run in self.runs.values() for entry in run.log.latest.values()):
+        for entry in (entry for run in self.runs.values() for entry in run.log.entries):
             if entry.last_seen_s > self.scraped_s:  # or after a long outage, its alert would never fire
                 entry.last_seen_s = now_s
 
@@ -139,12 +140,11 @@ class Keeper:
 
     def _write(self, run: LiveRun, now_s: float, *, is_archived: bool, is_whole: bool) -> _Saved:
         sections, written = changed_sections(run, self._written.get(run.name, Written()), now_s)
-        step = run.last.facts.step if run.last else None
         recorder = run.recorder
         end = recorder.position if is_whole else recorder.windows[-1][1] if recorder.windows else -1
         steps = ((one.position, freeze(one)) for one in recorder.unstored if one.position <= end)
         self.store.write_steps(run.name, steps, recorder.stretches)
-        self.store.write_run(Listing(run.name, run.state(now_s), step, run.ended_s, is_archived), sections)
+        self.store.write_run(Listing(**headline(run, now_s), ended_s=run.ended_s, is_archived=is_archived), sections)
         return _Saved(run, written, [one for one in recorder.unstored if one.position > end])
 
     def _mark_stored(self, saved: _Saved) -> None:
@@ -167,13 +167,13 @@ class Keeper:
         with self.store.transaction():
             for listing in self.store.listings():
                 is_old = listing.ended_s is not None and now_s - listing.ended_s > self._retention.keep_s
-                if listing.name not in self.runs and (is_old or self.store.size_bytes() > most_bytes):
+                if listing.run not in self.runs and (is_old or self.store.size_bytes() > most_bytes):
                     _log.info(
                         "removing %s, to keep within the store's %s",
-                        printable(listing.name),
+                        printable(listing.run),
                         "age" if is_old else "size",
                     )
-                    self.store.delete_run(listing.name)
+                    self.store.delete_run(listing.run)
             while self.runs and self.store.size_bytes() > most_bytes:
                 run = max(self.runs.values(), key=lambda run: len(run.recorder.windows))
                 if not run.recorder.windows:

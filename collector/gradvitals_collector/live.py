@@ -103,6 +103,7 @@ class LiveRun(Run):
             if unobserved := count_of(UNOBSERVED, part.states):
                 self.counts["unobserved"] += unobserved
         rank.received, rank.idle_s, rank.place, self.is_changed = part.sequence, 0.0, None, True
+        rank.own_norm = part.own_norms[-1] if part.own_norms else None
         if self.gatherer.skip_over(rank, part):
             self._apply_parts({rank.hello.rank: part}, now_s)
         elif not self.gatherer.add(rank, part, now_s):

@@ -137,6 +137,7 @@ def _merge_facts(parts: list[RankStep]) -> Facts:
     merged.clipped, merged.clip_factor = bool(factors), _agreed(factors) if len(factors) == len(facts) else None
     merged.stale, merged.edited = (any(map(attrgetter(name), facts)) for name in ("stale", "edited"))
     merged.forward_finite = False if False in forward else None if None in forward else True
+    merged.overhead_s = max([one.overhead_s for one in facts])
     return merged
 
 

@@ -1,20 +1,35 @@
 """The Prometheus metrics, built at scrape time. A figure that is unknown has no sample, never a zero."""
 
+import functools
+import math
 import statistics
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
+from urllib.parse import urlencode
 
 import numpy as np
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
+from gradvitals_collector.health import MOST_SHOWN, count_states, worst_ranks
 from gradvitals_collector.hub import Hub
 from gradvitals_collector.run import Run
 from gradvitals_collector.samples import Outputs
-from gradvitals_kernels.formats import Table
+from gradvitals_kernels.formats import NORM, Table
 from gradvitals_protocol.incidents import Kind, Severity
 
+_MOST_PARAMETERS = 10
+_MOST_ALERTS, _ALERT_LIFE_S = 20, 1800.0
 Samples = Iterable[tuple[tuple[str, ...], float | None]]
+
+
+class Moment:
+    """One scrape's time and address, and what several families read of a run."""
+
+    def __init__(self, now_s: float, url: str) -> None:
+        self.now_s, self.url = now_s, url
+        self.peaks = functools.cache(lambda run: run.layers.peaks(now_s).tolist())
+        self.ranks = functools.cache(lambda run: worst_ranks(run, now_s))
 
 
 @dataclass(frozen=True)
@@ -23,12 +38,12 @@ class Family:
 
     name: str
     help: str
-    samples: Callable[[Run], Samples]
+    samples: Callable[[Run, Moment], Samples]
     labels: tuple[str, ...] = ()
 
 
 def _single(name: str, help: str, read: Callable[[Run], float | None]) -> Family:
-    return Family(name, help, lambda run: [((), read(run))])
+    return Family(name, help, lambda run, at: [((), read(run))])
 
 
 def _count(name: str, help: str, key: str) -> Family:
@@ -51,14 +66,60 @@ def _worst(name: str, help: str, read: Callable[[Outputs], Table], pick: Any = n
     return _single(name, f"{help}, at the last sample.", worst)
 
 
-def _incident_steps(run: Run) -> Samples:
+def _incident_steps(run: Run, at: Moment) -> Samples:
     for key, entry in run.log.latest.items():
         incident = entry.incident
         rank = "" if incident.rank is None else str(incident.rank)
         yield (*key, incident.where or "", rank, incident.phase or ""), incident.step
 
 
+def _alerts(run: Run, at: Moment) -> Samples:
+    told = [one for one in run.log.entries if one.headline and one.incident.severity != Severity.INFO]
+    told = [entry for entry in told if at.now_s - entry.last_seen_s < _ALERT_LIFE_S]
+    for entry in sorted(told, key=lambda one: (one.incident.severity != Severity.CRITICAL, -one.last_seen_s))[
+        :_MOST_ALERTS
+    ]:
+        one, page = (
+            entry.headline or entry.incident,
+            f"{at.url}/?{urlencode({'run': run.name})}#incident-{entry.number}",
+        )
+        rank = "" if one.rank is None else str(one.rank)
+        yield (one.kind, one.severity, str(one.step), one.where or "", rank, one.message, page), entry.last_seen_s
+
+
+def _known(value: float) -> float | None:
+    return None if math.isnan(value) else value
+
+
+def _by_layer(name: str, help: str, read: Callable[[Run, Moment], list[float]]) -> Family:
+    def samples(run: Run, at: Moment) -> Samples:
+        pairs = zip(run.layers.labels, read(run, at), strict=False)
+        return (((label, f"{i:02}"), _known(value)) for i, (label, value) in enumerate(pairs))
+
+    return Family(name, help, samples, ("layer", "order"))
+
+
+def _by_rank(name: str, help: str, key: str) -> Family:
+    def samples(run: Run, at: Moment) -> Samples:
+        return (((str(rank["rank"]), rank["host"]), rank[key]) for rank in at.ranks(run))
+
+    return Family(name, f"{help}, for the {MOST_SHOWN} worst ranks.", samples, ("rank", "host"))
+
+
+def _largest_parameters(run: Run, at: Moment) -> Samples:
+    if (step := run.last) is not None:
+        sizes = np.where(step.non_finite, np.inf, step.summaries.table[:, NORM] * ~step.unknown)
+        for row in np.argsort(-sizes, kind="stable")[:_MOST_PARAMETERS].tolist():
+            yield (step.names[row],), step.summaries[row].norm if sizes[row] else None
+
+
 FAMILIES = (
+    Family(
+        "run_state",
+        "1 for the state that the run is in.",
+        lambda run, at: [((state,), state == run.state(at.now_s)) for state in ("running", "stalled", "finished")],
+        ("state",),
+    ),
     _fact("step", "Number of the last step merged.", "step"),
     _fact("loss", "Loss at the last step, averaged over ranks.", "loss"),
     _fact("loss_scale", "Loss scale at the last step.", "loss_scale"),
@@ -72,6 +133,24 @@ FAMILIES = (
         "gradient_norm",
         "Global gradient norm at the last step, unscaled and before clipping.",
         lambda run: run.last.total.norm if run.last and run.last.total else None,
+    ),
+    Family(
+        "gradient_norm_max",
+        "Largest global norm of the last two minutes; +Inf if any was non-finite.",
+        lambda run, at: [((), _known(at.peaks(run)[-2]))],
+    ),
+    Family("loss_max", "Likewise for the loss.", lambda run, at: [((), _known(at.peaks(run)[-1]))]),
+    _by_layer(
+        "layer_gradient_norm",
+        "Norm of each of at most 64 layers at the last step; +Inf if non-finite.",
+        lambda run, at: run.layers.latest.tolist(),
+    ),
+    _by_layer("layer_gradient_norm_max", "Largest of those in the last two minutes.", lambda run, at: at.peaks(run)),
+    Family(
+        "parameter_gradient_norm",
+        f"The {_MOST_PARAMETERS} largest or non-finite norms at the last step.",
+        _largest_parameters,
+        ("parameter",),
     ),
     _rolling("gradient_norm_average", "Moving average of the finite norms, with momentum 0.95.", "avg_norm"),
     _rolling("gradient_norm_stddev", "Sample standard deviation of the last 100 finite norms.", "std_norm"),
@@ -99,16 +178,36 @@ FAMILIES = (
     _count("thin_steps_total", "Steps of which a full outbox kept only the totals.", "thin"),
     _count("dropped_steps_total", "Steps of any rank that never arrived.", "dropped"),
     _count("unobserved_gradients_total", "Gradients that an agent could not read.", "unobserved"),
+    _single(
+        "merge_lag_seconds",
+        "Age of the last step when it was merged, by two machines' clocks.",
+        lambda run: run.lag_s if run.last else None,
+    ),
+    _single("last_step_timestamp_seconds", "When the last step was merged.", lambda run: run.updated_s),
+    _single(
+        "agent_seconds_total",
+        "Time that the loop has spent in the agent, on each step's slowest rank.",
+        lambda run: run.overhead_s,
+    ),
+    Family(
+        "ranks",
+        "Ranks in each state.",
+        lambda run, at: [((state,), n) for state, n in count_states(run).items()],
+        ("state",),
+    ),
+    _by_rank("rank_steps_behind", "Steps behind the furthest rank", "steps_behind"),
+    _by_rank("rank_unheard_seconds", "Time since a rank that has not closed was heard", "unheard_s"),
+    _by_rank("rank_gradient_norm", "Norm of a rank's own gradient before the reduction", "own_norm"),
     Family(
         "received_steps_total",
         "Steps of any rank received, by the form they travelled in.",
-        lambda run: [((payload,), run.counts[payload]) for payload in ("raw", "summary")],
+        lambda run, at: [((payload,), run.counts[payload]) for payload in ("raw", "summary")],
         ("payload",),
     ),
     Family(
         "audit_findings",
         "Entries in each RuntimeAudit field; 0 or 1 for first_non_finite_step.",
-        lambda run: [((name,), count) for name, count in run.audit().finding_counts().items()],
+        lambda run, at: [((name,), count) for name, count in run.audit().finding_counts().items()],
         ("field",),
     ),
     _single(
@@ -120,13 +219,13 @@ FAMILIES = (
         "incidents_total",
         "Incidents opened.",
         # Present from 0, or `increase()` would miss the first one.
-        lambda run: [((kind, severity), run.log.counts[kind, severity]) for kind in Kind for severity in Severity],
+        lambda run, at: [((kind, severity), run.log.counts[kind, severity]) for kind in Kind for severity in Severity],
         ("kind", "severity"),
     ),
     Family(
         "incident_last_seen_timestamp_seconds",
         "When the collector last saw evidence of such an incident.",
-        lambda run: [(key, entry.last_seen_s) for key, entry in run.log.latest.items()],
+        lambda run, at: [(key, entry.last_seen_s) for key, entry in run.log.latest.items()],
         ("kind", "severity"),
     ),
     Family(
@@ -135,10 +234,16 @@ FAMILIES = (
         _incident_steps,
         ("kind", "severity", "where", "rank", "phase"),
     ),
+    Family(
+        "alert_timestamp_seconds",
+        f"When each of up to {_MOST_ALERTS} recent warning or critical incidents was last seen. Its labels are fixed.",
+        _alerts,
+        ("kind", "severity", "step", "where", "rank", "message", "page"),
+    ),
 )
 
 
-_OF_THE_COLLECTOR: tuple[tuple[str, str, Callable[[Hub], float]], ...] = (
+OF_THE_COLLECTOR: tuple[tuple[str, str, Callable[[Hub], float]], ...] = (
     ("rejected_messages_total", "Malformed or refused messages.", lambda hub: hub.rejected_messages),
     ("connected_ranks", "Ranks of all runs that are connected.", lambda hub: hub.peers),
     ("connected_ranks_limit", "Ranks that the limit on open files allows.", lambda hub: hub.most_peers),
@@ -157,8 +262,9 @@ class Snapshot:
 
     def __init__(self, hub: Hub, taken_s: float = 0.0) -> None:
         self.taken_s = taken_s
-        self._metrics = [_build(family, hub.runs.values()) for family in FAMILIES]
-        for name, help, read in _OF_THE_COLLECTOR:
+        at = Moment(taken_s, hub.url)
+        self._metrics = [_build(family, hub.runs.values(), at) for family in FAMILIES]
+        for name, help, read in OF_THE_COLLECTOR:
             self._metrics.append(_kind_of(name)(f"gradvitals_{name}", help, read(hub)))
 
     def collect(self) -> Iterator[Metric]:
@@ -169,10 +275,10 @@ def _kind_of(name: str) -> type[CounterMetricFamily | GaugeMetricFamily]:
     return CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
 
 
-def _build(family: Family, runs: Iterable[Run]) -> Metric:
+def _build(family: Family, runs: Iterable[Run], at: Moment) -> Metric:
     metric = _kind_of(family.name)(f"gradvitals_{family.name}", family.help, labels=("run", *family.labels))
     for run in runs:
-        for labels, value in family.samples(run):
+        for labels, value in family.samples(run, at):
             if value is not None:
                 metric.add_metric((run.name, *map(str, labels)), value)
     return metric

@@ -3,39 +3,59 @@
 import dataclasses
 import json
 import math
+from collections import Counter
 from typing import Any
 
 from gradvitals_collector.figures import Figures
 from gradvitals_collector.incident_log import Entry
 from gradvitals_collector.run import Run
 from gradvitals_collector.samples import Output
+from gradvitals_protocol.incidents import Severity
 
 _FIGURES = ("norm", "mean", "std", "abs_max")
 _FACTS = ("loss", "loss_scale", "learning_rate", "batch", "skipped", "clipped", "edited")
 
 
-def brief(run: Run, now_s: float) -> dict[str, Any]:
-    return {"run": run.name, "state": run.state(now_s), "step": run.last.facts.step if run.last else None}
-
-
-def report(run: Run, now_s: float) -> dict[str, Any]:
-    return brief(run, now_s) | {
-        "statistics": run.statistics.to_dict(),
-        "summary": dataclasses.asdict(run.monitor.summary()),
-        "audit": run.audit().to_dict(),
-        "parameters": _parameters(run.last) if run.last else {},
-        "incidents": [_incident(entry) for entry in run.log.entries],
+def headline(run: Run, now_s: float) -> dict[str, Any]:
+    severities = Counter(entry.incident.severity for entry in run.log.entries)
+    return {
+        "run": run.name,
+        "state": run.state(now_s),
+        "step": run.last.facts.step if run.last else None,
         "ending": run.ending,
+        "critical": severities[Severity.CRITICAL],
+        "warning": severities[Severity.WARNING],
+        "updated_s": run.updated_s,
+    }
+
+
+def overview(run: Run, now_s: float) -> dict[str, Any]:
+    return headline(run, now_s) | {
         "steps": run.counts["steps"],
-        "activations": {name: _activation(output, run.samples.step) for name, output in run.samples.outputs.items()},
-        "update_ratios": dict(run.samples.update_ratios),
-        "skip_rate": run.skip_rate,
+        "incidents": [_incident(entry, run) for entry in run.log.entries],
         "last_step": _last_step(run.last) if run.last else None,
     }
 
 
-def _incident(entry: Entry) -> dict[str, Any]:
-    return dataclasses.asdict(entry.incident) | {"histogram": entry.histogram and dataclasses.asdict(entry.histogram)}
+def report(run: Run, now_s: float) -> dict[str, Any]:
+    return overview(run, now_s) | {
+        "statistics": run.statistics.to_dict(),
+        "summary": dataclasses.asdict(run.monitor.summary()),
+        "audit": run.audit().to_dict(),
+        "parameters": _parameters(run.last) if run.last else {},
+        "activations": {name: _activation(output, run.samples.step) for name, output in run.samples.outputs.items()},
+        "update_ratios": dict(run.samples.update_ratios),
+        "skip_rate": run.skip_rate,
+    }
+
+
+def _incident(entry: Entry, run: Run) -> dict[str, Any]:
+    return dataclasses.asdict(entry.incident) | {
+        "number": entry.number,
+        "position": entry.position,
+        "is_open": entry in run.log.open.values() and run.ending is None,
+        "histogram": entry.histogram and dataclasses.asdict(entry.histogram),
+    }
 
 
 def _parameters(step: Figures) -> dict[str, dict[str, float | None]]:
@@ -65,7 +85,7 @@ def _last_step(step: Figures) -> dict[str, Any]:
         "applied_norm": step.applied_norm,
         "incomplete": step.is_incomplete,
         "absent_ranks": step.absent_ranks,
-        "unobserved": [name for name, unobserved in zip(step.names, step.unobserved, strict=True) if unobserved],
+        "unobserved": [step.names[i] for i in step.unobserved.nonzero()[0].tolist()],
     }
 
 

@@ -19,6 +19,7 @@ from gradvitals_collector.histograms import Distribution, offender, shows
 from gradvitals_collector.history import History
 from gradvitals_collector.incident_log import Entry, IncidentLog
 from gradvitals_collector.intake import RankStep
+from gradvitals_collector.layers import Layers
 from gradvitals_collector.merge import MergedStep
 from gradvitals_collector.progress import Progress
 from gradvitals_collector.recorder import Recorded, Recorder
@@ -46,6 +47,9 @@ class Run:
         self.unannounced: dict[Entry, float] = {}  # each with the time to announce it
         self.is_urgent = False  # an incident is not yet stored
         self.away_until_s = -math.inf  # the end of the collector's last absence
+        self.layers = Layers()
+        self.updated_s: float | None = None  # when the last step was merged
+        self.lag_s = self.overhead_s = 0.0  # that step's age by then, and the agents' time in all
         self.counts: Counter[str] = Counter()
         self._recent_skips: deque[bool] = deque(maxlen=100)
         self.begin_attempt(Gatherer(world_size))
@@ -117,6 +121,9 @@ class Run:
                 samples.take(replayed.outputs, facts.step)
         self.last = step.without_ranks()
         self._count(step, facts.time_s or now_s)
+        self.layers.add(step, now_s)
+        self.updated_s, self.lag_s = now_s, now_s - (facts.time_s or now_s)
+        self.overhead_s += facts.overhead_s
         self.auditor.observe(step)
         self.progress.observe(step)
 
@@ -161,6 +168,7 @@ class Run:
             if entry in news:
                 self.is_urgent = True
                 self.recorder.keep()
+                entry.attempt, entry.position = self.counts["attempts"], self.recorder.position
                 if entry.histogram is None and self.last is not None:
                     entry.wanted = _wanted(entry, self.last, parts)
         self._histograms.extend(sent[:1])

@@ -26,6 +26,7 @@ _OF_A_RANK = (
     "is_silent",
     "idle_s",
     "place",
+    "own_norm",
 )
 _HELD = "held/"
 _TIME_TO_COME_BACK_S = 45.0  # an agent's longest back-off

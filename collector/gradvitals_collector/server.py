@@ -57,7 +57,13 @@ def _most_peers(limit: int) -> int:
 
 class Server:
     def __init__(
-        self, endpoint: str, http: tuple[str, int], keeper: Keeper, keys: Keys | None, tls: ssl.SSLContext | None = None
+        self,
+        endpoint: str,
+        http: tuple[str, int],
+        keeper: Keeper,
+        keys: Keys | None,
+        tls: ssl.SSLContext | None = None,
+        public_url: str | None = None,
     ) -> None:
         load_kernels()
         tune_memory()
@@ -69,7 +75,7 @@ class Server:
                 self.web = stack.enter_context(WebServer(*http, keys, tls))
             except OSError as error:
                 raise ListenError(f"cannot serve HTTP on {join_host_port(*http)}: {error.strerror}") from None
-            self.hub = self.web.hub = Hub(self.web.url, keeper, most_peers)
+            self.hub = self.web.hub = Hub(public_url or self.web.url, keeper, most_peers)
             context = zmq.Context()
             stack.callback(context.destroy)
             router = self._socket = context.socket(zmq.ROUTER)

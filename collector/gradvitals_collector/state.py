@@ -11,6 +11,7 @@ from pathlib import Path
 
 from gradvitals_protocol.folders import private_root
 
+FILE_NAME = "state.db"
 FINISHED_FOLDER = "finished"  # in the embedded collectors' root
 
 

@@ -10,14 +10,16 @@ from typing import Any, NamedTuple
 
 from gradvitals_collector.frozen import DamagedError
 
-FILE_NAME = "state.db"
 _APPLICATION_ID = int.from_bytes(b"grvt")
 # Entry N takes a store from format version N to N + 1, in one transaction. Released entries never change.
 MIGRATIONS = (
     f"""
     PRAGMA application_id = {_APPLICATION_ID};
     CREATE TABLE meta (key TEXT PRIMARY KEY, value);
-    CREATE TABLE runs (name TEXT PRIMARY KEY, state TEXT, step INTEGER, ended_s REAL, is_archived INTEGER);
+    CREATE TABLE runs (
+        run TEXT PRIMARY KEY, state TEXT, step INTEGER, ending TEXT, critical INTEGER, warning INTEGER, updated_s REAL,
+        ended_s REAL, is_archived INTEGER
+    );
     CREATE TABLE sections (run TEXT, key TEXT, data BLOB, PRIMARY KEY (run, key));
     CREATE TABLE steps (run TEXT, position INTEGER, data BLOB, PRIMARY KEY (run, position));
     """,
@@ -30,11 +32,18 @@ class StoreError(Exception):
 
 
 class Listing(NamedTuple):
-    name: str
+    run: str
     state: str
     step: int | None
+    ending: str | None
+    critical: int  # incidents
+    warning: int
+    updated_s: float | None
     ended_s: float | None
     is_archived: bool  # it has left the metrics, and the collector's memory
+
+    def headline(self) -> dict[str, Any]:
+        return dict(list(self._asdict().items())[:-2])
 
 
 class Store:
@@ -140,12 +149,12 @@ class Store:
 
     def write_run(self, listing: Listing, sections: Mapping[str, bytes | None]) -> None:
         """A section of None is removed, and one that is not given stays."""
-        self._execute("REPLACE INTO runs VALUES (?, ?, ?, ?, ?)", *listing)
+        self._execute("REPLACE INTO runs VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", *listing)
         for key, data in sections.items():
             if data is None:
-                self._execute("DELETE FROM sections WHERE run = ? AND key = ?", listing.name, key)
+                self._execute("DELETE FROM sections WHERE run = ? AND key = ?", listing.run, key)
             else:
-                self._execute("REPLACE INTO sections VALUES (?, ?, ?)", listing.name, key, data)
+                self._execute("REPLACE INTO sections VALUES (?, ?, ?)", listing.run, key, data)
 
     def write_steps(self, run: str, steps: Iterable[tuple[int, bytes]], kept: Iterable[list[int]]) -> None:
         """Removes the steps outside the stretches that are `kept`, which come in order of their first positions."""
@@ -157,8 +166,8 @@ class Store:
             self._execute("REPLACE INTO steps VALUES (?, ?, ?)", run, position, data)
 
     def delete_run(self, run: str) -> None:
-        for table, column in (("runs", "name"), ("sections", "run"), ("steps", "run")):
-            self._execute(f"DELETE FROM {table} WHERE {column} = ?", run)
+        for table in ("runs", "sections", "steps"):
+            self._execute(f"DELETE FROM {table} WHERE run = ?", run)
 
     def size_bytes(self) -> int:
         pages, free, size = (self._value(f"PRAGMA {name}") for name in ("page_count", "freelist_count", "page_size"))

@@ -8,12 +8,12 @@ import socketserver
 import ssl
 import threading
 import time
-from collections.abc import Iterator
 from contextlib import suppress
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
+from pathlib import Path
 from typing import Any
-from urllib.parse import unquote
+from urllib.parse import parse_qsl, unquote
 
 from prometheus_client import generate_latest
 
@@ -21,8 +21,9 @@ from gradvitals_collector.frozen import DamagedError
 from gradvitals_collector.hub import Hub
 from gradvitals_collector.metrics import Snapshot
 from gradvitals_collector.recording import recording_of
-from gradvitals_collector.report import brief, report, to_json
+from gradvitals_collector.report import headline, to_json
 from gradvitals_collector.store import StoreError
+from gradvitals_collector.views import VIEWS
 from gradvitals_protocol.addresses import join_host_port
 from gradvitals_protocol.keys import Keys
 
@@ -30,7 +31,12 @@ MOST_CLIENTS = 256
 _SCRAPE_PATIENCE_S, _STALE_S = 0.015, 1.5
 _JSON, _LINES, _TEXT = "application/json", "application/x-ndjson", "text/plain; charset=utf-8"
 _EXPOSITION = "text/plain; version=0.0.4; charset=utf-8"
-_PATHS = "/metrics, /healthz, /api/runs, /api/runs/RUN, /api/history/RUN or /api/recordings/RUN"
+_PATHS = "/, /metrics, /healthz, /api/runs or /api/runs/RUN"
+_BRIEF = "run", "state", "step"
+_PAGE = Path(__file__).with_name("page")
+_PAGE_TYPES = {".html": "text/html; charset=utf-8", ".css": "text/css", ".js": "text/javascript; charset=utf-8"}
+_PAGE_FILES = {"/": _PAGE / "index.html"} | {f"/page/{file.name}": file for file in _PAGE.glob("*.*s")}
+_POLICY = "default-src 'self'; img-src data:; base-uri 'none'; form-action 'none'"
 _NEEDS_CREDENTIAL = "give the output of `gradvitals token --read` as a bearer token, or as the password of any user"
 _log = logging.getLogger(__name__)
 
@@ -103,8 +109,10 @@ class _Handler(BaseHTTPRequestHandler):
     timeout = 30
 
     def do_GET(self) -> None:
-        path = self.path.partition("?")[0]
+        path, _, query = self.path.partition("?")
+        given = dict(parse_qsl(query))
         topic, _, name = path.removeprefix("/api/").partition("/")
+        name, number = unquote(name) or given.get("run", ""), given.get("incident", "")[:18]
         try:
             if path == "/healthz":
                 with self.server.lock:  # answers only while steps can be taken in
@@ -114,10 +122,15 @@ class _Handler(BaseHTTPRequestHandler):
                 self._send_json(HTTPStatus.UNAUTHORIZED, {"error": _NEEDS_CREDENTIAL})
             elif path == "/metrics":
                 self._send_metrics()
-            elif path in ("/", "/api/runs", "/api/runs/"):
-                self._send_runs()
-            elif topic in ("runs", "history", "recordings"):
-                self._send_run(topic, unquote(name))
+            elif path in _PAGE_FILES and (path != "/" or "text/html" in self.headers.get("Accept", "")):
+                file = _PAGE_FILES[path]
+                self._send(HTTPStatus.OK, _PAGE_TYPES[file.suffix], file.read_bytes())
+            elif path == "/" or (topic in ("runs", "status") and not name):
+                self._send_runs(is_brief=topic != "status")
+            elif topic == "recordings":
+                self._send_recording(name)
+            elif topic in VIEWS:
+                self._send_view(topic, name, int(number) if number.isdecimal() else None)
             else:
                 self._send_json(HTTPStatus.NOT_FOUND, {"error": f"try {_PATHS}"})
         except (StoreError, DamagedError) as error:
@@ -141,31 +154,32 @@ class _Handler(BaseHTTPRequestHandler):
         if "X-Prometheus-Scrape-Timeout-Seconds" in self.headers:
             self.server.hub.keeper.scraped_s, self.server.has_been_scraped = snapshot.taken_s, True
 
-    def _send_runs(self) -> None:
+    def _send_runs(self, *, is_brief: bool) -> None:
         keeper = self.server.hub.keeper
         with self.server.lock:
-            stored = {
-                one.name: {"run": one.name, "state": one.state, "step": one.step} for one in keeper.store.listings()
-            }
-            runs = stored | {run.name: brief(run, time.time()) for run in keeper.runs.values()}
-        self._send_json(HTTPStatus.OK, list(runs.values()))
+            stored = {listing.run: listing.headline() for listing in keeper.store.listings()}
+            runs = list((stored | {run.name: headline(run, time.time()) for run in keeper.runs.values()}).values())
+        self._send_json(HTTPStatus.OK, [{key: run[key] for key in _BRIEF} for run in runs] if is_brief else runs)
 
-    def _send_run(self, topic: str, name: str) -> None:
-        keeper, found = self.server.hub.keeper, None
+    def _send_view(self, topic: str, name: str, number: int | None) -> None:
+        keeper = self.server.hub.keeper
         with self.server.lock:
-            if (run := keeper.read(name, now_s := time.time())) is not None:
-                if topic == "recordings":
-                    lines = recording_of(run, keeper.store, now_s, self.server.lock)
-                found = {"runs": lambda: report(run, now_s), "history": run.history.to_list}.get(topic, list)()
+            run = keeper.read(name, now_s := time.time())
+            found = run and VIEWS[topic](run, keeper.store, now_s, number)
         if found is None:
-            self._send_json(HTTPStatus.NOT_FOUND, {"error": f"no run {name!r}"})
-        elif topic == "recordings":
-            self._send_lines(lines)
+            self._send_json(HTTPStatus.NOT_FOUND, {"error": f"no incident {number}" if run else f"no run {name!r}"})
         else:
             self._send_json(HTTPStatus.OK, found)
 
-    def _send_lines(self, lines: Iterator[str]) -> None:
+    def _send_recording(self, name: str) -> None:
         """A reader knows that the stream is whole by its last line."""
+        keeper, lock = self.server.hub.keeper, self.server.lock
+        with lock:
+            run = keeper.read(name, now_s := time.time())
+            lines = recording_of(run, keeper.store, now_s, lock) if run else None
+        if lines is None:
+            self._send_json(HTTPStatus.NOT_FOUND, {"error": f"no run {name!r}"})
+            return
         self._begin(HTTPStatus.OK, _LINES)
         self.end_headers()
         try:
@@ -187,6 +201,8 @@ class _Handler(BaseHTTPRequestHandler):
         self.send_response(status)
         self.send_header("Content-Type", content_type)
         self.send_header("X-Content-Type-Options", "nosniff")
+        self.send_header("Content-Security-Policy", _POLICY)
+        self.send_header("Cache-Control", "no-store")
         if status == HTTPStatus.UNAUTHORIZED:
             self.send_header("WWW-Authenticate", 'Basic realm="gradvitals"')
 

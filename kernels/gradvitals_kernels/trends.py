@@ -11,7 +11,7 @@ import numpy as np
 import numpy.typing as npt
 
 from gradvitals_kernels.compiler import kernel
-from gradvitals_kernels.formats import ANY_TABLE, COUNT, NORM, ZEROS, Codes, Table
+from gradvitals_kernels.formats import ANY_TABLE, COUNT, INFS, NANS, NORM, ZEROS, Codes, Integers, Table
 
 WARM_UP_POINTS = 20
 SETTLED_POINTS = 100  # before these, little is known of how a series wanders
@@ -177,3 +177,42 @@ def rms_of_rows(table: Table, states: Codes, unknown: npt.NDArray[np.bool_], mis
             out[i] = table[i, NORM] / math.sqrt(max(table[i, COUNT] - table[i, ZEROS], 1.0))
         else:
             out[i] = IS_MISSING if states[i] == missing and not unknown[i] else -1.0
+
+
+@kernel(
+    f"void({ANY_TABLE}, Array(int8, 1, 'C', True), boolean[::1], int64[::1], float64, float64, "
+    "float64[::1], float64[::1], float32[::1])"
+)
+def norms_of_groups(
+    table: Table,
+    states: Codes,
+    unknown: npt.NDArray[np.bool_],
+    groups: Integers,
+    norm: float,
+    loss: float,
+    out: Table,
+    peak: Table,
+    column: npt.NDArray[np.float32],
+) -> None:
+    """Fills `out` with each group's norm and then the two numbers, and raises `peak` and `column` to them.
+
+    A group with a non-finite value gets infinity. One with an unknown row, or with no gradient, gets NaN.
+    """
+    for i in range(len(out)):
+        out[i] = -1.0
+    for i in range(len(table)):
+        so_far = out[groups[i]]
+        if table[i, NANS] + table[i, INFS] > 0:
+            out[groups[i]] = math.inf
+        elif unknown[i] and so_far != math.inf:
+            out[groups[i]] = math.nan
+        elif states[i] >= 0:
+            out[groups[i]] = (0.0 if so_far < 0 else so_far) + table[i, NORM] ** 2
+    for i in range(len(out) - 2):
+        out[i] = math.sqrt(out[i]) if out[i] >= 0 else math.nan
+    out[-2], out[-1] = norm, loss
+    for i in range(len(out)):
+        if out[i] > peak[i] or math.isnan(peak[i]):
+            peak[i] = out[i]
+        if out[i] > column[i] or math.isnan(column[i]):
+            column[i] = out[i]

@@ -123,6 +123,7 @@ class Facts:
     origin: Origin | None = None
     has_rival: bool = False  # another loss also had a backward during this step, as in a GAN
     time_s: float | None = None  # when it ended, by the agent's clock
+    overhead_s: float = 0.0  # that the loop has spent in the agent's calls since the process's last step
 
 
 @dataclass(slots=True)

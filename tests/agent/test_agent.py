@@ -4,6 +4,7 @@ import os
 import random
 import signal
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -242,3 +243,15 @@ def test_an_agent_whose_run_is_taken_over_stops(collector, run, caplog):
     with Agent(run, endpoint=collector.endpoint):
         eventually(lambda: not old._stream.is_live)
     assert "taken over" in caplog.text
+
+
+def test_the_time_that_the_agent_takes_is_counted(collector, run):
+    class Slow:
+        def __str__(self):
+            time.sleep(0.05)
+            return "batch"
+
+    with Agent(run, endpoint=collector.endpoint) as agent:
+        for step in range(3):
+            agent.publish(step, ONE, batch=Slow())
+    assert collector.metrics(run)["agent_seconds_total"] >= 0.1

@@ -20,12 +20,7 @@ from gradvitals_protocol.keys import new_token
 from processes import CollectorProcess, eventually, run_script
 from proxy import Proxy
 
-ONE = {"w": np.ones(1)}
-
-
-def publish(agents, step):
-    for rank, agent in enumerate(agents):
-        agent.publish(step, story.gradients_at(step, rank), loss=story.loss_at(step), learning_rate=0.1)
+ONE, NOT_COUNTS = {"w": np.ones(1)}, ("rejected_messages_total", "agent_seconds_total")
 
 
 def outcome(collector, agents):
@@ -33,7 +28,7 @@ def outcome(collector, agents):
         agent.close(60)
     run = agents[0].run
     report, metrics = collector.report(run), collector.metrics(run)
-    counts = {key: value for key, value in metrics.items() if "_total" in str(key) and "rejected" not in key}
+    counts = {key: value for key, value in metrics.items() if "_total" in str(key) and key not in NOT_COUNTS}
     counts["received"] = sum(counts.pop(("received_steps_total", form)) for form in ("raw", "summary"))
     incidents = alerts(report, "kind", "severity", "step", "last_step", "where", "rank")
     return incidents, counts, {key: report[key] for key in ("state", "statistics", "summary", "audit", "parameters")}
@@ -68,14 +63,13 @@ def test_a_run_comes_through_it_all_exactly_as_an_undisturbed_one(tmp_path, run,
 
         def fork():
             if (child := os.fork()) == 0:
-                publish(agents, 0)
+                story.publish(agents, [0])
                 agents[0].close()
                 os._exit(0)
             assert os.waitpid(child, 0)[1] == 0
 
         calm = agents_of("calm", collector.endpoint)
-        for step in range(story.STEPS):
-            publish(calm, step)
+        story.publish(calm)
         expected = outcome(collector, calm)
         assert [incident[:3] for incident in expected[0]] == story.INCIDENTS
 
@@ -86,7 +80,7 @@ def test_a_run_comes_through_it_all_exactly_as_an_undisturbed_one(tmp_path, run,
             strike = threading.Timer(dice.uniform(0, 0.4), fault)
             strike.start()
             for step in steps.tolist():
-                publish(agents, step)
+                story.publish(agents, [step])
                 time.sleep(0.005)
             strike.join()
             if dice.random() < 0.7:

@@ -40,10 +40,15 @@ def test_a_drill_with_no_collector_fails_and_says_so():
 
 
 @pytest.mark.timeout(900)  # installs the dependencies
-def test_the_demo_runs_from_a_wheel_outside_the_checkout_without_torch(tmp_path):
+def test_the_demo_and_the_deployment_files_come_from_a_wheel_outside_the_checkout_without_torch(tmp_path):
     outside = {"cwd": tmp_path, "env": {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}}
     call(sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, ROOT)  # the wheel, from the sdist
     call(sys.executable, "-m", "venv", tmp_path / "venv")
     call(tmp_path / "venv/bin/pip", "install", "--no-compile", *tmp_path.glob("*.whl"), **outside)
     assert "No module named 'torch'" in call(tmp_path / "venv/bin/python", "-c", "import torch", status=1, **outside)
     assert "step 300: non-finite gradient in hidden.weight" in call(tmp_path / "venv/bin/gradvitals", "demo", **outside)
+    call(tmp_path / "venv/bin/gradvitals", "init-deploy", "out", **outside)
+    assert {path.relative_to(ROOT / "deploy") for path in (ROOT / "deploy").rglob("*")} <= {
+        path.relative_to(tmp_path / "out") for path in (tmp_path / "out").rglob("*")
+    }
+    assert list(tmp_path.glob("venv/lib/*/site-packages/gradvitals_collector/page/main.js"))

@@ -71,7 +71,7 @@ def test_prometheus_shows_the_step_and_the_parameter_of_a_nan_in_distilgpt2(coll
     [incident] = query(f'gradvitals_incident_step{{run="{run}", kind="non_finite", severity="critical"}}')
     assert (incident["metric"]["where"], incident["value"][1]) == ("transformer.h.3.mlp.c_fc.weight", "3")
 
-    rule = re.search(r"expr: >-\n((?: {10}.*\n)+)", (ROOT / "docs/collector.md").read_text()).group(1)
+    rule = re.search(r"expr: (.*?< 600)", (ROOT / "deploy/prometheus/rules.yml").read_text(), re.DOTALL).group(1)
     assert run in [firing["metric"]["run"] for firing in query(rule)]
 
     # torch's own float32 norm reads a little low on tensors this large.

@@ -46,9 +46,7 @@ def program(name):
     """A missing program fails in CI, and skips elsewhere."""
     if path := shutil.which(name):
         return path
-    return (pytest.fail if os.environ.get("CI") else pytest.skip)(
-        f"{name} is missing: apt-get install prometheus openssl"
-    )
+    return (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is missing; .ci/run shows how to install it")
 
 
 def run_script(source, *arguments, **environment):

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from gradvitals import Agent
 from gradvitals_protocol.messages import Evidence
 
 STEPS = 460
@@ -31,6 +32,19 @@ def loss_at(step):
 def messages_at(peer, step):
     gradients = gradients_at(step, peer.hello.rank)
     return peer.messages(step, gradients, Evidence([1.0]), loss=loss_at(step), learning_rate=0.1, batch=f"b{step}")
+
+
+def publish(agents, steps=range(STEPS)):
+    for step in steps:
+        for rank, agent in enumerate(agents):
+            agent.publish(step, gradients_at(step, rank), loss=loss_at(step), learning_rate=0.1, batch=f"b{step}")
+
+
+def train(run, endpoint=None, **options):
+    agents = [Agent(run, rank, 2, endpoint=endpoint, sharded="shard.*", **options) for rank in range(2)]
+    publish(agents)
+    for agent in agents:
+        agent.close(60)
 
 
 def tell(peers, steps=range(STEPS)):

@@ -8,11 +8,13 @@ import functools
 import threading
 import weakref
 from collections.abc import Callable
+from time import perf_counter
 from typing import Any, Protocol, TypeVar, cast
 
 import torch
 from torch.compiler import is_dynamo_compiling
 
+from gradvitals.activity import overhead_s
 from gradvitals.log import swallow
 from gradvitals.pytorch import internals, taps
 from gradvitals.pytorch.internals import backward_id, is_near_compiler, skip_code
@@ -42,11 +44,14 @@ def enter(handler: Call, *arguments: Any) -> Any:
     """The one way from the training loop into a capture: no error gets out, and torch.compile does not get in."""
     if is_near_compiler():
         return _enter_uncompiled(handler, *arguments)  # too slow to take when nothing is being compiled
+    began_s = perf_counter()
     try:
         return handler(*arguments)
     except Exception as error:
         swallow(handler, error)
         return None
+    finally:
+        overhead_s[0] += perf_counter() - began_s
 
 
 def hook(handler: Call) -> Call:
@@ -58,12 +63,14 @@ def _tell(event: str, *arguments: Any) -> None:
     if is_near_compiler():
         _tell_uncompiled(event, *arguments)
         return
+    began_s = perf_counter()
     for reference, method in _handlers.get(event, ()):
         if (listener := reference()) is not None and listener.stream.is_live:
             try:
                 method(listener, *arguments)
             except Exception as error:
                 swallow(method, error)
+    overhead_s[0] += perf_counter() - began_s
 
 
 _enter_uncompiled, _tell_uncompiled = uncompiled(enter), uncompiled(_tell)

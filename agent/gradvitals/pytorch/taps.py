@@ -8,12 +8,13 @@ the class.
 import os
 import weakref
 from collections.abc import Callable
+from time import perf_counter
 from typing import Any
 
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from gradvitals.activity import clock
+from gradvitals.activity import clock, overhead_s
 from gradvitals.log import swallow
 from gradvitals.pytorch import internals
 from gradvitals.pytorch.internals import get_eval_frame_callback, sequence_number, skip_code
@@ -68,11 +69,13 @@ def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         return module._call_impl(*args, **kwargs)
     began = (next(clock), sequence_number()) if get_eval_frame_callback() is None else None
     output = module._call_impl(*args, **kwargs)
+    began_s = perf_counter()
     for tap in taps:
         try:
             tap.see(tap, module, began, args, kwargs, output)
         except Exception as error:
             swallow(tap.see, error)
+    overhead_s[0] += perf_counter() - began_s
     return output
 
 

@@ -46,7 +46,8 @@ def _verdict_on_recording(source: Source, config: Config) -> Verdict:
     histograms = {(incident.kind, incident.step): histogram for incident, histogram in replay.incidents}
     for incident in found["incidents"]:
         incident["histogram"] = histograms.get((incident["kind"], incident["step"]))
-    replayed = {"incidents": found["incidents"], "points": replay.run.counts["steps"], "notes": source.notes}
+    replayed = {key: found[key] for key in ("incidents", "critical", "warning")}
+    replayed |= {"points": replay.run.counts["steps"], "notes": source.notes}
     return found | {key: replay.recorded[key] for key in found.keys() & replay.recorded.keys()} | replayed
 
 

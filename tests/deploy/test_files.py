@@ -1,0 +1,107 @@
+"""Each file is checked by its own program."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+import generate
+from gradvitals_protocol.incidents import Kind
+from processes import ROOT, program
+
+
+def call(name, *arguments, **options):
+    result = subprocess.run([program(name), *map(str, arguments)], capture_output=True, text=True, **options)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def test_the_generated_files_are_up_to_date():
+    assert [name for name, text in generate.files().items() if (ROOT / name).read_text() != text] == [], "make generate"
+
+
+def test_every_rule_passes_its_case_and_has_a_runbook_entry_and_a_twin_in_grafana(deployed):
+    assert "SUCCESS" in call("promtool", "test", "rules", "rules.test.yml", cwd=deployed / "prometheus")
+    rules, twins = (
+        [rule for group in yaml.safe_load((deployed / name).read_text())["groups"] for rule in group["rules"]]
+        for name in ("prometheus/rules.yml", "grafana/alerting-rules.yaml")
+    )
+    assert all(any(f'kind="{kind}"' in rule["expr"] for rule in rules) for kind in Kind)
+    assert all(f"### {rule['alert']}\n" in (deployed / "runbook.md").read_text() for rule in rules)
+    assert [rule["expr"] for rule in rules] == [twin["data"][0]["model"]["expr"] for twin in twins]
+    assert len({twin["uid"] for twin in twins if len(twin["uid"]) <= 40}) == len(rules)
+
+
+@pytest.mark.parametrize(
+    ("labels", "receiver"),
+    [
+        ("severity=critical", "pager"),
+        ("severity=warning", "morning"),
+        ("severity=audit audit=zero_gradients", "nobody"),
+    ],
+)
+def test_alertmanager_routes_by_severity(deployed, labels, receiver):
+    config = deployed / "alertmanager/alertmanager.yml"
+    assert call("amtool", "config", "routes", "test", f"--config.file={config}", *labels.split()).strip() == receiver
+
+
+@pytest.mark.parametrize("notifier", ["prometheus", "grafana"])
+def test_compose_finds_its_files_and_one_switch_chooses_who_notifies(deployed, notifier):
+    environment = os.environ | {"NOTIFIER": notifier}
+    config = json.loads(call("docker-compose", "config", "--format=json", cwd=deployed, env=environment))
+    volumes = [volume for service in config["services"].values() for volume in service["volumes"]]
+    mounted = {Path(one["target"]).name: Path(one["source"]) for one in volumes if one["type"] == "bind"}
+    assert all(
+        path.exists() for path in (*mounted.values(), *(Path(one["file"]) for one in config["secrets"].values()))
+    )
+    assert all(
+        service["image"].rpartition(":")[2].lstrip("v").count(".") == 2 for service in config["services"].values()
+    )
+    has_target = bool(json.loads(mounted["alertmanagers.json"].read_text()))
+    is_muted = "routes" in yaml.safe_load(mounted["policy.yaml"].read_text())["policies"][0]
+    assert has_target == is_muted == (notifier == "prometheus")
+
+
+def test_kustomize_builds_shards_that_the_agents_list_in_full(deployed):
+    built = {one["kind"]: one for one in yaml.safe_load_all(call("kustomize", "build", deployed / "kubernetes"))}
+    assert built.keys() == {"StatefulSet", "Service", "Secret", "ConfigMap", "ServiceMonitor", "PrometheusRule"}
+    assert built["ConfigMap"]["data"]["GRADVITALS_ENDPOINT"].count("tcp://") == built["StatefulSet"]["spec"]["replicas"]
+    credentials = built["ServiceMonitor"]["spec"]["endpoints"][0]["authorization"]["credentials"]
+    assert credentials["name"] == built["Secret"]["metadata"]["name"]
+    assert built["Secret"]["data"][credentials["key"]]
+
+
+def test_the_unit_and_the_batch_script_parse(deployed, tmp_path):
+    unit = (deployed / "systemd/gradvitals.service").read_text().replace("/opt/gradvitals", sys.prefix)
+    (tmp_path / "gradvitals.service").write_text(unit)
+    command = program("systemd-analyze"), "verify", "--man=no", tmp_path / "gradvitals.service"
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert (result.returncode, "gradvitals.service" in result.stderr) == (0, False), result.stderr
+    call("bash", "-n", deployed / "slurm/train.sbatch")
+
+
+TYPED = """
+import type { Dashboard, AnnotationQuery } from "@grafana/schema";
+// JSON has strings where the schema has enums.
+type Plain<T> = T extends string ? `${T}` : T extends object ? { [K in keyof T]: Plain<T[K]> } : T;
+type OfPrometheus = { expr: string; titleFormat: string; textFormat: string; tagKeys: string; step: string };
+type Board = Omit<Dashboard, "annotations"> & { annotations?: { list?: (AnnotationQuery & OfPrometheus)[] } };
+"""
+
+
+def test_the_dashboards_fit_grafanas_schema_and_a_misspelt_key_would_not(deployed, tmp_path):
+    (tmp_path / "node_modules").symlink_to(Path(program("tsc")).parents[1])
+    boards = [path.read_text() for path in sorted((deployed / "grafana/dashboards").iterdir())]
+    for i, board in enumerate([*boards, boards[0].replace('"gridPos"', '"gridPosition"', 1)]):
+        (tmp_path / f"board{i}.ts").write_text(f"{TYPED}export const board: Plain<Board> = {board};")
+    options = "--strict", "--noEmit", "--skipLibCheck", "--target", "es2022", "--moduleResolution", "node"
+    files = sorted(path.name for path in tmp_path.glob("*.ts"))
+    output = subprocess.run(
+        [shutil.which("tsc"), *options, *files], cwd=tmp_path, capture_output=True, text=True
+    ).stdout
+    assert {line.partition("(")[0] for line in output.splitlines() if "error TS" in line} == {"board2.ts"}, output
