@@ -78,12 +78,14 @@ class Link:
             messages.append(replace(self._hello, acked=self._outbox.acked))
             self._greeted = True
         elif self.welcomed:
-            messages = self._due()
+            previewed, messages = self._previewed, self._due()
             is_held_up = self._outbox.has_due() and not self._outbox.has_room_in(self._window_bytes)
             is_idle = not (messages or self.is_closed) and now_s - self._last_sent_s >= _PULSE_S
             if is_idle or (is_held_up and (messages or not self._is_held_up)):
                 messages.append(self.activity.pulse(now_s, is_held_up=is_held_up))
             self._is_held_up = is_held_up
+            if messages and self._previewed is not previewed:
+                messages.append(m.Urgent())
         if not messages:
             return None
         self._last_sent_s = now_s

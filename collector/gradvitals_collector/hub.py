@@ -193,6 +193,8 @@ class Hub:
                 rank.idle_s, rank.place = message.idle_s, message.place
                 if message.is_held_up:
                     self._held_up[session] = 0
+            case m.Urgent():
+                pass
             case m.Layout():
                 session.intake.set_layout(message)
             case m.Preview():

@@ -6,6 +6,7 @@ import socket
 import ssl
 import threading
 import time
+from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -21,12 +22,13 @@ from gradvitals_collector.process import raise_file_limit, tune_memory
 from gradvitals_collector.web import MOST_CLIENTS, WebServer
 from gradvitals_kernels.summary import load_kernels
 from gradvitals_protocol.addresses import join_host_port
-from gradvitals_protocol.codec import ProtocolError, encode
+from gradvitals_protocol.codec import ProtocolError, encode, seems_urgent
 from gradvitals_protocol.keys import Keys
 from gradvitals_protocol.limits import MAX_FRAME_BYTES
 
 _TICK_S = 0.05
 _BATCH_S = 0.005
+_LEAST_QUEUE = 4
 _CHECKPOINT_S = 1.0
 _LONGEST_LAPSE_S = 2.0  # between two ticks. Any more is time that the collector was stopped, or the clock was set
 _RANKS_OF_A_LONG_MERGE = 500
@@ -94,7 +96,8 @@ class Server:
         self._poller = zmq.Poller()
         for source in (router, *([self._gate.socket] if self._gate else [])):
             self._poller.register(source, zmq.POLLIN)
-        self._settle_from_s = 0.0
+        self._queue: OrderedDict[bytes, list[memoryview]] = OrderedDict()  # by peer
+        self._queued, self._settle_from_s = 0, 0.0
 
     def serve(self, should_stop: Callable[[], bool]) -> None:
         """Work on the store is paced by its own cost, so that a slow disk or a storm of incidents starves nothing."""
@@ -104,7 +107,9 @@ class Server:
             while not should_stop():
                 until_s = time.monotonic() + _TICK_S
                 while (left_s := until_s - time.monotonic()) > 0:
-                    if self._poller.poll(round(1000 * (left_s if hub.is_settled else min(left_s, _BATCH_S)))):
+                    if self._queue or self._poller.poll(
+                        round(1000 * (left_s if hub.is_settled else min(left_s, _BATCH_S)))
+                    ):
                         ticked_s = self._excuse_lapse(ticked_s)
                         self._receive_batch()
                     self._settle()
@@ -131,18 +136,29 @@ class Server:
         return now_s
 
     def _receive_batch(self) -> None:
+        """Takes up to a round of frames off the socket first, so that a NaN need not wait for thousands of ranks."""
         if self._gate:
             self._gate.answer_all()
-        receive, hub, until_s = self._socket.recv, self.hub, time.monotonic() + _BATCH_S
+        receive, queue, until_s = self._socket.recv, self._queue, time.monotonic() + _BATCH_S
         with self.web.lock:
             with suppress(zmq.Again):
-                while time.monotonic() < until_s:
+                for _ in range(self.hub.peers + _LEAST_QUEUE - self._queued):
                     peer, frame = receive(_NOW), receive(copy=False)
                     if frame.more:
                         self._socket.recv_multipart(copy=False)
-                        hub.reject(ProtocolError("a message has more than one part"))
-                    else:
-                        hub.receive(peer, frame.buffer, time.time())
+                        self.hub.reject(ProtocolError("a message has more than one part"))
+                        continue
+                    queue.setdefault(peer, []).append(buffer := frame.buffer)
+                    self._queued += 1
+                    if seems_urgent(buffer):
+                        queue.move_to_end(peer, last=False)
+            while queue:
+                peer, frames = queue.popitem(last=False)
+                self._queued -= len(frames)
+                for buffer in frames:
+                    self.hub.receive(peer, buffer, time.time())
+                if time.monotonic() > until_s:
+                    break
             self._send()
 
     def _settle(self) -> None:
@@ -159,7 +175,7 @@ class Server:
                 self._socket.send(peer, _NOW_AND_MORE)
                 self._socket.send(data, _NOW)
             except zmq.ZMQError as error:  # an agent that misses a reply asks again
-                if error.errno == zmq.EHOSTUNREACH:
+                if error.errno == zmq.EHOSTUNREACH and peer not in self._queue:
                     self.hub.disconnected(peer, time.time())
 
     def __enter__(self) -> Self:

@@ -16,10 +16,11 @@ from typing import Any
 import msgpack
 
 from gradvitals_protocol.limits import CHUNK_BYTES, MAX_FRAME_VALUES, MAX_PARAMETERS
-from gradvitals_protocol.messages import MESSAGES, Message
+from gradvitals_protocol.messages import MESSAGES, Message, Urgent
 
 VERSION = 1
 _TAGS = {kind: tag for tag, kind in enumerate(MESSAGES)}
+_URGENT_END = msgpack.packb((_TAGS[Urgent], ()))
 
 
 class ProtocolError(ValueError):
@@ -34,6 +35,10 @@ def encode(messages: Iterable[Message]) -> bytes:
     tagged = [(_TAGS[type(message)], message) for message in messages]
     frame: bytes = msgpack.packb((VERSION, tagged), default=_fields_of)
     return frame
+
+
+def seems_urgent(frame: bytes | memoryview) -> bool:
+    return bool(frame[-len(_URGENT_END) :] == _URGENT_END)
 
 
 def _fields_of(record: Any) -> tuple[Any, ...]:

@@ -271,8 +271,13 @@ class HistogramRequest:
     parameter: str
 
 
+@dataclass(slots=True)
+class Urgent:
+    """Ends a frame that holds a non-finite step, which lets it pass other peers' frames before it is decoded."""
+
+
 Message = (
     Hello | Layout | Step | Chunk | Query | Welcome | Ack | Alert | Verdict | Restart | Refusal | Notice | Pulse
-    | Preview | HistogramRequest
+    | Preview | HistogramRequest | Urgent
 )  # fmt: skip
 MESSAGES = get_args(Message)

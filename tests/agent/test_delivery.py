@@ -15,7 +15,7 @@ from gradvitals.reading import Reading
 from gradvitals_kernels import summarize
 from gradvitals_kernels.packing import pack
 from gradvitals_kernels.spans import locate
-from gradvitals_protocol.codec import encode
+from gradvitals_protocol.codec import encode, seems_urgent
 from gradvitals_protocol.limits import CHUNK_BYTES
 from gradvitals_protocol.messages import PLAIN, Facts, Hello, Layout, Placement, Query
 from wire import deliver, new_hub, tick
@@ -150,7 +150,7 @@ def test_a_backlog_waits_in_the_outbox_for_a_slow_peer_but_its_nan_does_not():
         put(outbox, step, np.nan if step == 90 else 1.0, layout=WIDE, lookout=lookout)
     link = link_to(outbox, 0, 4096)
     link.urgent, link.query = outbox.undelivered()[90], Query(1, 100, 0.0, True)
-    pump(link, hub)
+    assert list(map(seems_urgent, pump(link, hub))) == [False, True]
     run = hub.runs["run"]
     assert 0 < len(run.ranks[0].waiting) < 10
     assert [(one.kind, one.step) for one in run.log.incidents] == [("non_finite", 90)]

@@ -31,6 +31,7 @@ EXAMPLES = [
     m.Notice(3, "unseen"),
     m.Pulse(2.5, "step (train.py:3)", True),
     m.HistogramRequest("w"),
+    m.Urgent(),
     m.Query(1, 2, 0.5, True, m.Ending.CRASHED, "ValueError"),
     m.Step(3, m.Facts(0, time_s=1.5), b"\0", bytes(64), None, histogram=m.Histogram(0, [-3], [1], [2]), is_thin=True),
     m.Step(2, m.Facts(0), b"\0", None, bytes(8), m.Evidence([1.0, math.inf], 2, [0], bytes(64), [b"", bytes(8)])),
