@@ -164,6 +164,21 @@ ALERTS = (
         "3m",
     ),
     Alert(
+        "GradvitalsShardMissing",
+        "collector",
+        'count(up{job="gradvitals"}) < max_over_time(count(up{job="gradvitals"})[1h:1m])',
+        "A collector has gone from Prometheus's targets, so its runs are not being watched.",
+        "Look for a pod that is pending or deleted. After a planned removal, silence this for an hour.",
+        Example(
+            {'up{job="gradvitals", instance="a"}': "1x70", 'up{job="gradvitals", instance="b"}': "1 1 stale"},
+            {},
+            (7, 30),
+            (1, 6, 70),
+        ),
+        {"severity": "critical"},
+        "5m",
+    ),
+    Alert(
         "GradvitalsStoreFailing",
         "collector",
         f"time() - max by (instance) (max_over_time(gradvitals_store_last_error_timestamp_seconds[15m])) < {HOLD_S}",

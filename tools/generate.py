@@ -82,7 +82,7 @@ def _grafana_rules() -> dict[str, Any]:
 def _runbook() -> str:
     titles = {
         "incidents": "## Incidents\n\nThe alert's summary says what, where and since when. Its link shows the "
-        "evidence, as does `gradvitals explain RUN`.\nIt resolves 10 minutes after the last bad step, which does not "
+        "evidence, as does `gradvitals explain RUN`.\nIt resolves 10 minutes after the incident closes, which does not "
         "mean that the weights are good.",
         "audit": "## The audit\n\nThese state facts, have the severity `audit`, and notify nobody.",
         "collector": "## The collector",

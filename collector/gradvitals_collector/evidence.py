@@ -52,7 +52,7 @@ def _most_changed(bad: Figures, before: list[Figures], where: str | None) -> lis
         change = np.nan_to_num(np.abs(np.log(bad.summaries.table[:, NORM] / usual)), posinf=1e3)
     change = np.where(bad.non_finite, 1e6, np.where(bad.states == MISSING, np.maximum(change, 1), change))
     inside = np.array([f"{name}.".startswith(f"{where}.") for name in bad.names], bool)
-    rows = [row for row in np.lexsort((-change, ~inside)).tolist() if bad.states[row] >= MISSING]
+    rows = [row for row in np.lexsort((-change, ~inside)).tolist() if change[row] and bad.states[row] >= MISSING]
     parameters = []
     for row in rows[:_MOST_PARAMETERS]:
         summary, is_known = bad.summaries[row], bad.states[row] >= 0 and (bad.non_finite[row] or not bad.unknown[row])

@@ -5,7 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gradvitals_collector.detectors.monitoring_gap import failing_store, unseen_steps
 from gradvitals_collector.gather import MERGE_DEADLINE_S, Rank
@@ -22,6 +22,7 @@ _WINDOWS_BYTES = 64 * 2**20  # shared among the connected ranks, so that backlog
 _WATCH_EVERY_S = 1.0
 _PROBE_AFTER_S = 1.5
 _ALERTS_ON_WELCOME = 20
+_NOT_ALL_IN = " Not every rank has reported yet, and they may place it earlier or elsewhere: see the page."
 _MOST_COMPLAINTS = 100
 _LEVELS = {Severity.INFO: logging.DEBUG, Severity.WARNING: logging.WARNING, Severity.CRITICAL: logging.ERROR}
 _log = logging.getLogger(__name__)
@@ -271,7 +272,9 @@ class Hub:
                 continue
             del run.unannounced[entry]
             if entry.told != (incident.step, incident.rank):
-                entry.told, entry.headline = (incident.step, incident.rank), entry.headline or incident
+                caveat = _NOT_ALL_IN * (entry.is_provisional and run.gatherer.world_size > 1)
+                entry.headline = entry.headline or replace(incident, message=incident.message + caveat)
+                entry.told, entry.last_seen_s = (incident.step, incident.rank), now_s
                 run.is_changed = True
                 _log.log(_LEVELS[incident.severity], "%s: %s", incident.severity, incident.message)
                 listening = (rank for rank in run.ranks.values() if (run.name, rank.hello.rank) in self._current)

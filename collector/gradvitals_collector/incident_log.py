@@ -30,6 +30,7 @@ class Entry:
     told: tuple[int, int | None] | None = None  # the step and the rank that the logs have heard
     headline: Incident | None = None  # as it was first told. Any change to it would be a second page
     attempt: int = 0
+    replaces: int | None = None  # the number of the milder incident that it took over
     position: int | None = None  # in the flight recorder, where it opened
 
 
@@ -80,6 +81,7 @@ class IncidentLog:
                 self.has_open(kind, Severity.WARNING, even_provisional=finding.is_timed) for kind in finding.symptom_of
             )
             if not is_symptom and self._ever_critical.isdisjoint(finding.sequel_of):
+                replaces = None
                 if (
                     entry is not None
                     and finding.family
@@ -87,7 +89,9 @@ class IncidentLog:
                 ):
                     finding = replace(finding, step=min(finding.step, entry.incident.step))
                     self.entries = [other for other in self.entries if other is not entry]
+                    replaces = entry.number
                 self.open[key] = self._open(finding, step, now_s, is_silenced=is_silenced)
+                self.open[key].replaces = replaces
                 self.open[key].is_provisional, self.open[key].is_timed = is_provisional, finding.is_timed
             return key
         known = entry.incident

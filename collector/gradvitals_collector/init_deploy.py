@@ -17,6 +17,8 @@ def init_deploy(folder: Path) -> None:
     shutil.copytree(
         Path(__file__).with_name("deploy"), folder, ignore=local, copy_function=shutil.copyfile, dirs_exist_ok=True
     )
+    for path in folder.rglob("*"):  # whatever the umask, each container's own user must read them
+        path.chmod(0o755 if path.is_dir() else 0o644)
     keys = Keys(new_token())
     values = {"token": keys.token, "read-credential": keys.read_credential}
     (folder / "kubernetes/secret.env").chmod(0o600)

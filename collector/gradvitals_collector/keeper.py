@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from gradvitals_collector.config import Config, Retention
 from gradvitals_collector.detectors.monitoring_gap import lost_history
 from gradvitals_collector.frozen import DamagedError, freeze
+from gradvitals_collector.incident_log import Entry
 from gradvitals_collector.live import LiveRun, RefusedError
 from gradvitals_collector.recorder import Recorded
 from gradvitals_collector.report import headline
@@ -18,6 +19,7 @@ from gradvitals_protocol.text import printable
 
 MAX_RUNS = 1000
 LISTED_AFTER_END_S = 900.0  # longer than an alert rule looks back
+_UNSCRAPED_FOR_S = 3600.0, 86_400.0  # before Prometheus has ever come, and after
 _SPARE_ROWS = 100_000  # of routine steps that one checkpoint writes, about 10 MB. The rest wait in memory
 _MOST_UNSTORED_ROWS = 2_000_000
 _RETENTION_EVERY_S = 60.0
@@ -57,9 +59,6 @@ class Keeper:
         if damage is not None:
             self._start_afresh(damage, now_s)
             store.open()
-        for entry in (entry for run in self.runs.values() for entry in run.log.entries):
-            if entry.last_seen_s > self.scraped_s:  # or after a long outage, its alert would never fire
-                entry.last_seen_s = now_s
 
     def read(self, name: str, now_s: float) -> LiveRun | None:
         """An archived run is loaded for the caller alone."""
@@ -67,6 +66,10 @@ class Keeper:
             return self.runs[name]
         sections = self.store.sections(name)
         return load(name, sections, self._config, now_s)[0] if sections else None
+
+    def is_unscraped(self, entry: Entry, now_s: float) -> bool:
+        """Whether it has yet to reach Prometheus, as after an outage of either. If none has ever come, none may."""
+        return self.scraped_s < entry.last_seen_s > now_s - _UNSCRAPED_FOR_S[bool(self.scraped_s)]
 
     def admit(self, name: str, world_size: int, now_s: float) -> LiveRun:
         if name not in self.runs:
@@ -89,6 +92,8 @@ class Keeper:
     def tend(self, now_s: float) -> None:
         """Checkpoints every run that has changed, archives those that ended long ago, and bounds the store."""
         old = [run for run in self._ended() if now_s - (run.ended_s or 0) > LISTED_AFTER_END_S]
+        if self.scraped_s:
+            old = [run for run in old if not any(self.is_unscraped(entry, now_s) for entry in run.log.entries)]
         if self.checkpoint(now_s, self.runs.values(), old):
             with self._failures(now_s):
                 self._enforce_retention(now_s)

@@ -13,14 +13,19 @@ from gradvitals_kernels.trends import norms_of_groups
 
 MOST_LAYERS, MOST_COLUMNS = 64, 128
 PEAK_WINDOW_S, _PEAK_BUCKETS = 120.0, 4  # twice Prometheus's default interval
-_BLOCK = re.compile(r"(?:stage\d+\.)?(?:[^.]+\.)*?\d+(?=\.)")
+_NUMBER = re.compile(r"(?:^|(?<=\.))\d+(?=\.)")
 
 
 def group_names(names: list[str]) -> tuple[list[str], list[int]]:
-    """A layer is a numbered block, or else a module. Neighbours share one if there are too many."""
-    numbers: dict[str, int] = {}
-    own = ((found[0] if (found := _BLOCK.match(name)) else name.rpartition(".")[0] or name) for name in names)
-    groups = [numbers.setdefault(label, len(numbers)) for label in own]
+    """A layer is a numbered block, as deep as fits, or else a module. Neighbours share one if there are too many."""
+    ends = [[found.end() for found in _NUMBER.finditer(name)] or [name.rfind(".") % (len(name) + 1)] for name in names]
+    for depth in range(min(max(map(len, ends), default=1), 4), 0, -1):
+        numbers: dict[str, int] = {}
+        groups = [
+            numbers.setdefault(name[: own[:depth][-1]], len(numbers)) for name, own in zip(names, ends, strict=True)
+        ]
+        if len(numbers) <= MOST_LAYERS:
+            break
     labels, width = list(numbers), math.ceil(len(numbers) / MOST_LAYERS) or 1
     spans = (labels[i : i + width] for i in range(0, len(labels), width))
     return [span[0] if len(span) == 1 else f"{span[0]} to {span[-1]}" for span in spans], [i // width for i in groups]
@@ -49,15 +54,17 @@ class Layers:
         self._room -= 1
         norm = math.nan if step.total is None else step.total.norm if step.total.is_finite else math.inf
         loss = math.nan if (loss_ := step.facts.loss) is None else loss_ if math.isfinite(loss_) else math.inf
-        column = self._columns[len(self._first_steps) - 1]
+        peak, column = self._peaks[-1][1], self._columns[len(self._first_steps) - 1]
+        if step.is_non_finite and not step.is_applied:  # routine under a loss scaler, and it would hide all else
+            peak, column = peak.copy(), column.copy()
         rows = step.summaries.table, step.states, step.unknown
-        norms_of_groups(*rows, self._groups, norm, loss, self.latest, self._peaks[-1][1], column)
+        norms_of_groups(*rows, self._groups, norm, loss, self.latest, peak, column)
 
     def peaks(self, now_s: float) -> Table:
-        """Over the last two minutes or a little more, and never without the last step."""
+        """Over the last two minutes or a little more, or else the last step's."""
         since_s = now_s - PEAK_WINDOW_S * (1 + 1 / _PEAK_BUCKETS)
         recent = [peak for began_s, peak in self._peaks if began_s > since_s]
-        return np.asarray(np.fmax.reduce([self.latest, *recent]))
+        return np.asarray(np.fmax.reduce(recent)) if recent else self.latest
 
     def heat_map(self) -> dict[str, object]:
         columns = self._columns[: len(self._first_steps), :-2].T.tolist()

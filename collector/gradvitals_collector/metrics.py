@@ -13,11 +13,13 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 
 from gradvitals_collector.health import MOST_SHOWN, count_states, worst_ranks
 from gradvitals_collector.hub import Hub
+from gradvitals_collector.incident_log import Entry
 from gradvitals_collector.run import Run
 from gradvitals_collector.samples import Outputs
 from gradvitals_kernels.formats import NORM, Table
 from gradvitals_protocol.incidents import Kind, Severity
 
+_OVERDUE_S = 120.0
 _MOST_PARAMETERS = 10
 _MOST_ALERTS, _ALERT_LIFE_S = 20, 1800.0
 Samples = Iterable[tuple[tuple[str, ...], float | None]]
@@ -26,10 +28,15 @@ Samples = Iterable[tuple[tuple[str, ...], float | None]]
 class Moment:
     """One scrape's time and address, and what several families read of a run."""
 
-    def __init__(self, now_s: float, url: str) -> None:
-        self.now_s, self.url = now_s, url
+    def __init__(self, now_s: float, hub: Hub) -> None:
+        self.now_s, self.url, self._keeper = now_s, hub.url, hub.keeper
         self.peaks = functools.cache(lambda run: run.layers.peaks(now_s).tolist())
         self.ranks = functools.cache(lambda run: worst_ranks(run, now_s))
+
+    def seen_s(self, entry: Entry) -> float:
+        """A rule would never fire for an old time, so what Prometheus has missed counts as seen now."""
+        is_overdue = self.now_s - entry.last_seen_s > _OVERDUE_S and self._keeper.is_unscraped(entry, self.now_s)
+        return self.now_s if is_overdue else entry.last_seen_s
 
 
 @dataclass(frozen=True)
@@ -74,9 +81,12 @@ def _incident_steps(run: Run, at: Moment) -> Samples:
 
 
 def _alerts(run: Run, at: Moment) -> Samples:
-    told = [one for one in run.log.entries if one.headline and one.incident.severity != Severity.INFO]
-    told = [entry for entry in told if at.now_s - entry.last_seen_s < _ALERT_LIFE_S]
-    for entry in sorted(told, key=lambda one: (one.incident.severity != Severity.CRITICAL, -one.last_seen_s))[
+    """One that is open in a live run stays fresh, or a pause between two steps would resolve it and page again."""
+    lasting = list(run.log.open.values()) if run.log.open and run.ending is None else []
+    told = (one for one in run.log.entries if one.headline and one.incident.severity != Severity.INFO)
+    times = {entry: at.now_s if entry in lasting else at.seen_s(entry) for entry in told}
+    recent = [entry for entry, time_s in times.items() if at.now_s - time_s < _ALERT_LIFE_S]
+    for entry in sorted(recent, key=lambda one: (one.incident.severity != Severity.CRITICAL, -times[one]))[
         :_MOST_ALERTS
     ]:
         one, page = (
@@ -84,7 +94,7 @@ def _alerts(run: Run, at: Moment) -> Samples:
             f"{at.url}/?{urlencode({'run': run.name})}#incident-{entry.number}",
         )
         rank = "" if one.rank is None else str(one.rank)
-        yield (one.kind, one.severity, str(one.step), one.where or "", rank, one.message, page), entry.last_seen_s
+        yield (one.kind, one.severity, str(one.step), one.where or "", rank, one.message, page), times[entry]
 
 
 def _known(value: float) -> float | None:
@@ -225,7 +235,7 @@ FAMILIES = (
     Family(
         "incident_last_seen_timestamp_seconds",
         "When the collector last saw evidence of such an incident.",
-        lambda run, at: [(key, entry.last_seen_s) for key, entry in run.log.latest.items()],
+        lambda run, at: [(key, at.seen_s(entry)) for key, entry in run.log.latest.items()],
         ("kind", "severity"),
     ),
     Family(
@@ -262,7 +272,7 @@ class Snapshot:
 
     def __init__(self, hub: Hub, taken_s: float = 0.0) -> None:
         self.taken_s = taken_s
-        at = Moment(taken_s, hub.url)
+        at = Moment(taken_s, hub)
         self._metrics = [_build(family, hub.runs.values(), at) for family in FAMILIES]
         for name, help, read in OF_THE_COLLECTOR:
             self._metrics.append(_kind_of(name)(f"gradvitals_{name}", help, read(hub)))

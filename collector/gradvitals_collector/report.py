@@ -52,6 +52,8 @@ def report(run: Run, now_s: float) -> dict[str, Any]:
 def _incident(entry: Entry, run: Run) -> dict[str, Any]:
     return dataclasses.asdict(entry.incident) | {
         "number": entry.number,
+        "replaces": entry.replaces,
+        "is_past": entry.number < run.log.first_of_attempt,
         "position": entry.position,
         "is_open": entry in run.log.open.values() and run.ending is None,
         "histogram": entry.histogram and dataclasses.asdict(entry.histogram),

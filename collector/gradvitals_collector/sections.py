@@ -80,6 +80,7 @@ def load(name: str, sections: Mapping[str, bytes], config: Config, now_s: float)
     restore(run, thaw(sections["run"]))
     restore(run.history, thaw(sections["history"]))
     run.log.relink()
+    run.unannounced = {entry: now_s for entry in run.log.entries if entry.told is None}
     run.samples.judge()
     run.superseded, run.is_changed, run.has_new_ranks = roster["superseded"], False, False
     for i, hello in enumerate(roster["hellos"]):

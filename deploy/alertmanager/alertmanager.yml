@@ -13,9 +13,12 @@ route:
       repeat_interval: 4h
 
 inhibit_rules:
-  # While a run is paging, its warnings can wait.
-  - source_matchers: [severity = "critical", run != ""]
-    target_matchers: [severity = "warning"]
+  # An inhibited warning may never be sent, so these name only what a page makes redundant.
+  - source_matchers: [severity = "critical", 'kind =~ "non_finite|loss_scale_collapse|loss_spike|exploding_gradients"']
+    target_matchers: [severity = "warning", 'kind =~ "exploding_gradients|saturation|no_progress"']
+    equal: [run]
+  - source_matchers: [severity = "critical", 'kind =~ "rank_silent|run_stalled"']
+    target_matchers: [severity = "warning", 'kind =~ "run_stalled|monitoring_gap"']
     equal: [run]
   - source_matchers: [alertname = "GradvitalsCollectorDown"]
     target_matchers: [severity = "warning", instance != ""]

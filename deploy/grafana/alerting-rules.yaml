@@ -956,6 +956,38 @@ groups:
     data:
     - datasourceUid: gradvitals-prometheus
       model:
+        expr: count(up{job="gradvitals"}) < max_over_time(count(up{job="gradvitals"})[1h:1m])
+        refId: A
+        instant: true
+        range: false
+        legendFormat: ''
+        datasource:
+          type: prometheus
+          uid: gradvitals-prometheus
+      refId: A
+      relativeTimeRange:
+        from: 900
+        to: 0
+    - datasourceUid: __expr__
+      model:
+        expression: is_number($A)
+        refId: B
+        type: math
+      refId: B
+    execErrState: Error
+    for: 5m
+    noDataState: OK
+    title: GradvitalsShardMissing
+    annotations:
+      summary: A collector has gone from Prometheus's targets, so its runs are not being watched.
+      runbook: Look for a pod that is pending or deleted. After a planned removal, silence this for an hour.
+    labels:
+      severity: critical
+    uid: shardmissing
+  - condition: B
+    data:
+    - datasourceUid: gradvitals-prometheus
+      model:
         expr: time() - max by (instance) (max_over_time(gradvitals_store_last_error_timestamp_seconds[15m])) < 600
         refId: A
         instant: true

@@ -1371,6 +1371,39 @@ tests:
   - eval_time: 8m
     alertname: GradvitalsCollectorDown
     exp_alerts: []
+- name: GradvitalsShardMissing
+  interval: 1m
+  input_series:
+  - series: up{job="gradvitals", instance="a"}
+    values: 1x70
+  - series: up{job="gradvitals", instance="b"}
+    values: 1 1 stale
+  alert_rule_test:
+  - eval_time: 1m
+    alertname: GradvitalsShardMissing
+    exp_alerts: []
+  - eval_time: 6m
+    alertname: GradvitalsShardMissing
+    exp_alerts: []
+  - eval_time: 7m
+    alertname: GradvitalsShardMissing
+    exp_alerts:
+    - exp_labels:
+        severity: critical
+      exp_annotations:
+        summary: A collector has gone from Prometheus's targets, so its runs are not being watched.
+        runbook: Look for a pod that is pending or deleted. After a planned removal, silence this for an hour.
+  - eval_time: 30m
+    alertname: GradvitalsShardMissing
+    exp_alerts:
+    - exp_labels:
+        severity: critical
+      exp_annotations:
+        summary: A collector has gone from Prometheus's targets, so its runs are not being watched.
+        runbook: Look for a pod that is pending or deleted. After a planned removal, silence this for an hour.
+  - eval_time: 70m
+    alertname: GradvitalsShardMissing
+    exp_alerts: []
 - name: GradvitalsStoreFailing
   interval: 1m
   input_series:

@@ -224,6 +224,14 @@ groups:
       summary: 'No run is being watched: Prometheus cannot scrape the collector {{ $labels.instance }}'
       runbook: Start it again on the same state folder, and the agents will send what they hold. If it is running, check the
         read credential and the target's page in Prometheus.
+  - alert: GradvitalsShardMissing
+    expr: count(up{job="gradvitals"}) < max_over_time(count(up{job="gradvitals"})[1h:1m])
+    for: 5m
+    labels:
+      severity: critical
+    annotations:
+      summary: A collector has gone from Prometheus's targets, so its runs are not being watched.
+      runbook: Look for a pod that is pending or deleted. After a planned removal, silence this for an hour.
   - alert: GradvitalsStoreFailing
     expr: time() - max by (instance) (max_over_time(gradvitals_store_last_error_timestamp_seconds[15m])) < 600
     labels:

@@ -2,6 +2,7 @@
 #SBATCH --job-name=my-model
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
+#SBATCH --gpus-per-node=8
 #SBATCH --requeue
 set -euo pipefail
 

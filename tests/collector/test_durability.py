@@ -9,12 +9,15 @@ from math import nan
 from pathlib import Path
 
 import pytest
+from prometheus_client import generate_latest
 
 import story
 from gradvitals_collector.keeper import LISTED_AFTER_END_S
+from gradvitals_collector.metrics import Snapshot
 from gradvitals_collector.report import report, to_json
 from gradvitals_collector.store import MIGRATIONS, StoreError
 from gradvitals_protocol.messages import Ack, Alert, Refusal
+from processes import samples
 from wire import Peer, new_hub, pair
 
 ONE, DAY_S = {"w": [1.0]}, 86_400
@@ -114,14 +117,37 @@ def test_ranks_get_time_to_come_back_before_a_step_goes_without_them(path):
     assert (first.run.counts["steps"], first.run.counts["incomplete"], first.incidents()) == (1, 0, [])
 
 
-@pytest.mark.parametrize(("scraped_s", "last_seen_s"), [(5.0, 9000.0), (15.0, 10.0)])
-def test_an_incident_that_prometheus_has_not_seen_is_fresh_after_an_outage(path, scraped_s, last_seen_s):
-    peer = Peer(new_hub(path=path), now_s=10.0)
+def exported(hub, now_s):
+    found = samples(generate_latest(Snapshot(hub, now_s)).decode(), "run")
+    return {value for key, value in found.items() if key[0].startswith(("alert_", "incident_last_seen"))}, len(
+        [key for key in found if key[0] == "alert_timestamp_seconds"]
+    )
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+@pytest.mark.parametrize(("scraped_s", "expected"), [(5.0, ({9000}, 1)), (15.0, ({10}, 0)), (0.0, ({10}, 0))])
+def test_an_incident_that_prometheus_has_missed_is_fresh_when_it_is_back(path, scraped_s, expected, restarts):
+    peer = Peer(hub := new_hub(path=path), now_s=10.0)
     peer.publish(0, {"w": [nan]})
-    peer.hub.keeper.scraped_s = scraped_s
-    peer.hub.tend(16.0)
-    peer.hub = crash(peer.hub, 9000.0)
-    assert peer.run.log.latest["non_finite", "critical"].last_seen_s == last_seen_s
+    peer.close()
+    hub.keeper.scraped_s = scraped_s
+    hub.tend(16.0 if scraped_s != 5 else 8000.0)
+    assert exported(crash(hub, 9000.0) if restarts else hub, 9000.0) == expected
+
+
+def test_an_incident_that_was_stored_but_not_yet_told_alerts_after_a_crash(path):
+    first, _ = pair(new_hub(path=path))
+    first.publish(0, {"w": [nan]})
+    first.move_to(crash(first.hub, 50.0))
+    first.tick(50.0)
+    assert (exported(first.hub, 50.0), len(first.got(Alert))) == (({50}, 1), 1)
+
+
+def test_an_open_incident_stays_fresh_through_a_pause():
+    peer = Peer(new_hub())
+    peer.publish(0, {"w": [nan]})
+    peer.hub.keeper.scraped_s = 1999.0
+    assert exported(peer.hub, 2000.0) == ({0, 2000}, 1)
 
 
 def test_a_finished_run_leaves_the_metrics_then_the_store_and_can_be_resumed_between(path):

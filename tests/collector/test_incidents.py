@@ -43,6 +43,8 @@ def test_one_cause_is_one_incident_that_says_what_where_and_since_when(peer):
             "message": "run step 7: non-finite gradient in b.w (1 NaN and 1 Inf of 3 values), rank 0 (node-0), "
             "batch shard-3. The loss was finite. The update was applied; last clean step 6.",
             "number": 0,
+            "replaces": None,
+            "is_past": False,
             "position": 2,
             "is_open": True,
             "histogram": None,

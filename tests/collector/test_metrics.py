@@ -108,17 +108,14 @@ def test_a_layer_that_is_short_of_a_shard_has_no_sample():
     assert [key[1] for key in samples(scrape(first), "run") if key[0] == "layer_gradient_norm"] == ["b"]
 
 
-@pytest.mark.parametrize(
-    ("name", "layer"),
-    [
-        ("model.layers.3.mlp.experts.7.w", "model.layers.3"),
-        ("stage1.0.weight", "stage1.0"),
-        ("head.bias", "head"),
-        ("w", "w"),
-    ],
-)
-def test_a_layer_is_a_numbered_block_or_else_a_module(name, layer):
-    assert group_names([name]) == ([layer], [0])
+def test_a_layer_is_the_deepest_numbered_block_that_fits_or_else_a_module():
+    assert group_names(["stage1.0.weight", "head.weight", "head.bias", "w"]) == (
+        ["stage1.0", "head", "w"],
+        [0, 1, 1, 2],
+    )
+    assert group_names([f"0.encoder.{i}.fc.w" for i in range(12)])[0] == [f"0.encoder.{i}" for i in range(12)]
+    experts = [f"layers.{i}.experts.{j}.w" for i in range(9) for j in range(8)]
+    assert group_names(experts)[0] == [f"layers.{i}" for i in range(9)]
 
 
 def test_series_are_capped_and_the_worst_are_among_them():
@@ -146,3 +143,4 @@ def test_an_alerts_labels_stay_as_they_were_first_told():
     told = alerts()
     second.publish(0, {"w": [nan]}, Evidence([nan]))
     assert (first.incidents("rank"), alerts(), len(told)) == ([(1,)], told, 1)
+    assert "Not every rank has reported yet" in str(told)

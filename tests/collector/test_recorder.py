@@ -111,6 +111,7 @@ def test_a_recording_of_each_format_version_replays(tmp_path, version):
         ('"attempt": 1', '"attempt": "one"', "line 2: this is no line of a recording: expected int, got 'one'"),
         ('"baselines": "', '"baselines": "AAAA', "does not match its checksum"),
         ('"states": [', '"states": [1, ', "its lists differ in length"),
+        ("{", "# a note\n{", "line 1: this is no line of a recording"),
         ('"facts":', '"fictions":', "line 2"),
     ],
 )

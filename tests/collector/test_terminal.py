@@ -71,5 +71,6 @@ def test_init_deploy_makes_secrets_of_its_own_and_overwrites_nothing(tmp_path):
         0o700,
         0o600,
     ]
+    assert stat.S_IMODE((folder / "prometheus/rules.yml").stat().st_mode) == 0o644
     assert "is not empty" in command("init-deploy", folder).stderr
     assert (folder / "secrets/token").read_text() == token

@@ -72,12 +72,21 @@ def test_a_live_run_updates_and_its_names_stay_text(page, served):
         page.goto(served.url)
         page.get_by_role("link", name=NASTY).click()
         expect(page.locator("h1")).to_have_text(NASTY)
-        expect(page.locator("#loss")).to_contain_text("No loss has been reported")
+        expect(page.locator("#loss")).to_contain_text("No finite loss has been reported")
         agent.publish(0, {NASTY: np.zeros(1)}, loss=0.0)
         agent.publish(1, {NASTY: np.array([np.inf])}, loss=0.0, batch=NASTY)
         expect(page.locator("details[open]").get_by_role("cell", name=NASTY)).to_have_count(2)
     assert page.evaluate("() => [window.hit, document.querySelectorAll('img').length]") == [None, 0]
     assert "NaN" not in page.locator("#loss").inner_html()
+
+
+def test_a_scalers_routine_skips_are_folded_away_and_paint_nothing_red(page, served):
+    with Agent("scaled", endpoint=served.endpoint, token=TOKEN) as agent:
+        for step in range(600):
+            agent.publish(step, {"w": np.array([1.0 if step % 50 else np.inf])}, loss_scale=2, skipped=not step % 50)
+    page.goto(f"{served.url}/?run=scaled")
+    expect(page.locator("#incidents summary:visible")).to_have_text(["12 of severity info"])
+    assert set(json.loads(served.get("/api/status/scaled"))["layers"]["peaks"][0]) == {0.5}
 
 
 def test_it_says_when_there_is_no_such_run_or_no_collector(page, served):

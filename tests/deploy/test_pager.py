@@ -107,7 +107,8 @@ def test_a_fault_pages_once_with_its_sentence_and_a_healthy_run_sends_nothing(st
     with gradvitals.Agent("warned", **stack.connection) as warned, gradvitals.Agent("both", **stack.connection) as both:
         for step in range(40):
             warned.publish(step, {"used": np.ones(1), "unused": None})
-            both.publish(step, {"used": np.full(1, np.nan if step == 39 else 1), "unused": None})
+            both.publish(step, {"w": np.full(1, np.nan if step == 39 else 40_000 if step == 38 else 1, np.float16)})
+    assert [incident.kind for incident in both.incidents()] == ["saturation", "non_finite"]
     [incident] = train(stack, AWKWARD, fault.make(), fault.step + 1)
 
     [(path, body)] = eventually(lambda: sent(stack, AWKWARD))

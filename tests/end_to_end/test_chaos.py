@@ -89,7 +89,8 @@ def test_a_run_comes_through_it_all_exactly_as_an_undisturbed_one(tmp_path, run,
         assert alerts(verdict(tmp_path, collector.get(f"/api/recordings/{run}"))) == story.INCIDENTS
         assert "Traceback" not in collector.log()
     heard = [caplog.text.count(f"{severity}: {run} step {step}:") for _, severity, step in story.INCIDENTS]
-    assert heard == [1, 1, 2]  # the rank that the NaN names logs it too
+    assert heard[:2] == [1, 1]
+    assert 1 <= heard[2] <= 3  # the rank that the NaN names logs it too if it is connected, and may have come late
 
 
 def test_a_disk_that_fills_is_an_alert_and_costs_no_step(own_collector, run, caplog):

@@ -27,12 +27,12 @@ from gradvitals_protocol.incidents import Incident
 from gradvitals_protocol.text import check_run_name, counted, printable
 
 _MOST_CHARACTERS = 2**28  # in a line: a step of the largest model that the limits allow
-_START = re.compile(rf'\s*\{{\s*"format"\s*:\s*"{FORMAT}"')
+_MARK = re.compile(rf'"format"\s*:\s*"{FORMAT}"')
 _ARRAYS = {Mask: (bool, ()), States: (np.int8, ()), Table: (float, (len(Activation._fields),))}
 
 
 def is_recording(head: str) -> bool:
-    return bool(_START.match(head))
+    return bool(_MARK.search(head))
 
 
 class Replay:

@@ -42,16 +42,18 @@ function withReadout(chart, describe, resting = "") {
 /** The line is each bucket's mean, and the band its extremes. */
 export function seriesChart(history, name, incidents, width) {
   const known = history.filter((bucket) => bucket[`${name}_count`]);
-  if (!known.length) return html("p", { class: "dim" }, `No ${name} has been reported.`);
+  if (!known.length) return html("p", { class: "dim" }, `No finite ${name} has been reported.`);
   const lowest = Math.min(...known.map((bucket) => bucket[`${name}_min`]));
   const highest = Math.max(...known.map((bucket) => bucket[`${name}_max`]));
   const isLog = lowest > 0 && highest > 100 * lowest;
-  const scaled = (value) => (isLog ? Math.log10(value) : value);
+  const scaled = (value) => (isLog ? Math.log10(value) : Math.min(Math.max(value, -1e300), 1e300));
   const margin = (scaled(highest) - scaled(lowest)) * 0.05 || Math.abs(highest) * 0.1 || 1;
   const low = scaled(lowest) - margin, high = scaled(highest) + margin, span = width - LEFT - RIGHT;
   const x = (i) => LEFT + (span * i) / Math.max(history.length - 1, 1);
   const yOfScaled = (value) => TOP + ((HEIGHT - TOP - BOTTOM) * (high - value)) / (high - low);
   const y = (value) => yOfScaled(scaled(value)).toFixed(1);
+
+  const digits = Math.min(Math.max(Math.ceil(Math.log10(Math.abs(high) / (high - low))) + 2, 4), 7);
 
   let line = "", band = "";
   history.forEach((bucket, i) => {
@@ -78,7 +80,7 @@ export function seriesChart(history, name, incidents, width) {
     { viewBox: `0 0 ${width} ${HEIGHT}`, role: "img", "aria-label": `The ${name} over the run` },
     ticks(low, high, 7, isLog ? 1 : 0).map((tick) => [
       svg("line", { class: "grid", x1: LEFT, x2: width - RIGHT, y1: yOfScaled(tick), y2: yOfScaled(tick) }),
-      svg("text", { x: LEFT - 8, y: yOfScaled(tick) + 4, "text-anchor": "end" }, figure(isLog ? 10 ** tick : tick)),
+      svg("text", { x: LEFT - 8, y: yOfScaled(tick) + 4, "text-anchor": "end" }, figure(isLog ? 10 ** tick : tick, digits)),
     ]),
     stepLabels(history.map((bucket) => bucket.first_step), x, HEIGHT - 5, span),
     svg("path", { class: "band", d: band, "stroke-width": Math.min(Math.max(span / history.length, 1), 4) }),
@@ -114,7 +116,8 @@ export function heatMap({ labels, first_steps: steps, peaks }, width) {
   if (!labels.length) return html("p", { class: "dim" }, "No gradient has been reported.");
   const logs = peaks.flat().filter((peak) => typeof peak === "number" && peak > 0).map(Math.log10);
   const high = logs.length ? Math.max(...logs) : 0, low = Math.min(Math.max(Math.min(...logs), high - 12), high - 1);
-  const shown = labels.map((label) => (label.length > 34 ? `…${label.slice(-33)}` : label));
+  const room = Math.min(Math.floor(width / 20), 44);
+  const shown = labels.map((label) => (label.length > room ? `…${label.slice(1 - room)}` : label));
   const left = 16 + 6.4 * Math.max(...shown.map((label) => label.length)), span = width - left - 64;
   const row = labels.length > 24 ? 12 : 16, height = Math.max(row * labels.length, 32);
   const colourOf = (peak) => (peak == null ? null : typeof peak === "string" ? NON_FINITE : colour((Math.log10(peak) - low) / (high - low)));

@@ -3,7 +3,7 @@
 import { histogramChart } from "./charts.js";
 import { badge, count, figure, heading, html, table } from "./dom.js";
 
-const STEPS_BEFORE = 3, STEPS_FROM = 5;
+const STEPS_BEFORE = 3, STEPS_FROM = 5, MOST_SHOWN = 8;
 const RANKING = ["critical", "warning", "info"];
 
 function stepsTable({ steps }, incident) {
@@ -13,7 +13,7 @@ function stepsTable({ steps }, incident) {
     ...[one.loss, one.norm, one.learning_rate].map((value) => figure(value)),
     one.batch,
   ]);
-  return rows.length > 0 && html("div", {}, heading("Steps around it"), table(["step", "loss", "norm", "rate", "batch"], rows));
+  return rows.length > 0 && html("div", {}, heading(steps[0].step > incident.step ? "Steps by the time it was found" : "Steps around it"), table(["step", "loss", "norm", "rate", "batch"], rows));
 }
 
 function parametersTable({ parameters, step }) {
@@ -43,7 +43,7 @@ class Item {
     Object.assign(this, { incident, steps });
     if (text === this.text && !isGrowing) return;
     const span = incident.last_step > incident.step ? `steps ${count(incident.step)} to ${count(incident.last_step)}` : `step ${count(incident.step)}`;
-    const when = html("span", { class: "dim" }, span, incident.is_open && ", still open");
+    const when = html("span", { class: "dim" }, span, incident.is_open && ", still open", incident.is_past && ", before a restart");
     if (text !== this.text) this.summary.replaceChildren(badge(incident.severity), html("b", {}, incident.kind), when, html("p", {}, incident.message));
     this.text = text;
     this.load();
@@ -61,26 +61,33 @@ export class Incidents {
   constructor(fetchEvidence) {
     this.fetchEvidence = fetchEvidence;
     this.items = new Map();
+    this.fold = html("details");
     this.node = html("section", { id: "incidents" });
     addEventListener("hashchange", () => this.reveal());
   }
 
-  /** The gravest come first, and the oldest of those is open, since it often explains the rest. */
+  /** The gravest of this attempt come first, and the oldest of those is open, since it often explains the rest. */
   update(incidents, steps) {
-    const ordered = incidents.toSorted((a, b) => RANKING.indexOf(a.severity) - RANKING.indexOf(b.severity));
+    const ordered = incidents.toSorted((a, b) => a.is_past - b.is_past || RANKING.indexOf(a.severity) - RANKING.indexOf(b.severity));
     const old = this.items, order = ordered.map((one) => one.number).join();
     this.items = new Map(ordered.map(({ number }) => [number, old.get(number) ?? new Item(number, this.fetchEvidence)]));
     for (const incident of ordered) this.items.get(incident.number).update(incident, steps);
     if (order === this.order) return;
-    const nodes = [...this.items.values()].map((item) => item.node);
-    this.node.replaceChildren(heading("Incidents"), ...(nodes.length ? nodes : [html("span", { class: "good" }, "None.")]));
-    if (!this.order && !this.reveal() && ordered[0] && ordered[0].severity !== "info") nodes[0].open = true;
+    const shown = ordered.filter((one) => one.severity !== "info").slice(0, MOST_SHOWN);
+    const folded = ordered.filter((one) => !shown.includes(one)), nodeOf = (one) => this.items.get(one.number).node;
+    const what = folded.every((one) => one.severity === "info") ? "of severity info" : "more";
+    this.fold.replaceChildren(html("summary", { class: "dim" }, `${count(folded.length)} ${what}`), ...folded.map(nodeOf));
+    const nodes = shown.length ? shown.map(nodeOf) : [html("div", { class: "good" }, "No warnings.")];
+    this.node.replaceChildren(heading("Incidents"), ...nodes, ...(folded.length ? [this.fold] : []));
+    if (!this.order && !this.reveal() && shown.length) nodes[0].open = true;
     this.order = order;
   }
 
   reveal() {
-    const item = this.items.get(Number(location.hash.match(/^#incident-(\d+)$/)?.[1]));
+    const number = Number(location.hash.match(/^#incident-(\d+)$/)?.[1]);
+    const item = this.items.get(number) ?? [...this.items.values()].find((one) => one.incident.replaces === number);
     if (item) {
+      this.fold.open ||= this.fold.contains(item.node);
       item.node.open = true;
       requestAnimationFrame(() => item.node.scrollIntoView({ block: "nearest" }));
     }
