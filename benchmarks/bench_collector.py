@@ -34,10 +34,10 @@ def summaries_per_cpu_second(
                     for _ in range(batch):
                         rank.publish()
                     rank.exchange()
-                fleet.until(lambda: fleet.backlog() <= max(4 * batch, 100 // len(fleet.ranks)))
-            fleet.until(lambda: collector.metric("steps_total") == runs * fleet.ranks[0].step)
+                fleet.until(lambda: fleet.backlog() <= max(4 * batch, 200 // ranks // runs, 12 * (runs > 1)))
+            fleet.until(lambda: not fleet.backlog())
             marks.append((fleet.ranks[0].step * len(fleet.ranks), collector.cpu_s()))
-        assert collector.metric("incidents_total") == 0
+        assert (collector.metric("steps_total"), collector.metric("incidents_total")) == (runs * fleet.ranks[0].step, 0)
     (first, first_s), (last, last_s) = marks
     return (last - first) / (last_s - first_s)
 
@@ -107,7 +107,7 @@ def probe(collector: Collector, results: multiprocessing.Queue, rounds: int) -> 
             while f'kind="non_finite",run="probe",severity="critical"}} {turn + 1}.0' not in (
                 text := collector.get("/metrics")
             ):
-                time.sleep(0.005)
+                time.sleep(0.02)
             delays.append(time.monotonic() - began_s)
             series = max(series, text.count('run="run-'))
     results.put((scrapes, delays, series))

@@ -1,10 +1,9 @@
 """How each rank of a run is doing, with the worst first, since there may be thousands."""
 
-import heapq
-import math
-import statistics
 from collections import Counter
 from typing import Any
+
+import numpy as np
 
 from gradvitals_collector.gather import Rank
 from gradvitals_collector.run import Run
@@ -15,7 +14,7 @@ _QUIET_S = 3.0  # a rank is heard each second
 
 
 def _state_of(rank: Rank) -> str:
-    if rank.closed:
+    if rank.ending:
         return "crashed" if rank.ending == "crashed" else "closed"
     return "silent" if rank.is_silent else "reporting"
 
@@ -28,16 +27,16 @@ def count_states(run: Run) -> dict[str, int]:
 
 def worst_ranks(run: Run, now_s: float) -> list[dict[str, Any]]:
     """By death, then silence, then lag, then the distance of its own gradient from its peers'."""
-    ranks = run.ranks.values()
-    lead = max((rank.position[1] for rank in ranks), default=0)
-    usual = statistics.median([rank.own_norm for rank in ranks if 0 < (rank.own_norm or 0) < math.inf] or [0])  # type: ignore[type-var]
-
-    def badness(rank: Rank) -> tuple[object, ...]:
-        own, is_quiet = rank.own_norm, not rank.closed and now_s - rank.last_heard_s > _QUIET_S
-        distance = 0 if own is None else abs(math.log(own / usual)) if usual and 0 < own < math.inf else math.inf
-        is_dead = rank.is_silent or rank.ending == "crashed"
-        return is_dead, is_quiet, lead - rank.position[1] > 2, distance > math.log(2) and distance, -rank.hello.rank
-
+    if not (ranks := list(run.ranks.values())):
+        return []
+    indices, steps = np.array([rank.hello.rank for rank in ranks]), np.array([rank.position[1] for rank in ranks])
+    is_dead = np.array([rank.is_silent or rank.ending == "crashed" for rank in ranks])
+    is_quiet = np.array([not rank.ending and now_s - rank.last_heard_s > _QUIET_S for rank in ranks])
+    own, lead = np.array([-1.0 if rank.own_norm is None else rank.own_norm for rank in ranks]), int(steps.max())
+    with np.errstate(all="ignore"):
+        usual = np.median(sane) if len(sane := own[(own > 0) & (own < np.inf)]) else 1
+        distance = np.where(own < 0, 0, np.nan_to_num(np.abs(np.log2(own / usual)), nan=np.inf))
+    order = np.lexsort((-indices, np.where(distance > 1, distance, 0), lead - steps > 2, is_quiet, is_dead))
     return [
         {
             "rank": rank.hello.rank,
@@ -49,5 +48,5 @@ def worst_ranks(run: Run, now_s: float) -> list[dict[str, Any]]:
             "own_norm": rank.own_norm,
             "place": rank.cause or rank.place,
         }
-        for rank in heapq.nlargest(MOST_SHOWN, ranks, badness)
+        for rank in map(ranks.__getitem__, order[::-1][:MOST_SHOWN].tolist())
     ]

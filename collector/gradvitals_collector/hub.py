@@ -19,6 +19,7 @@ from gradvitals_protocol.limits import MAX_NAME_BYTES, MAX_RANKS, MAX_STEP
 from gradvitals_protocol.text import check_run_name, is_clean, printable
 
 _WINDOWS_BYTES = 64 * 2**20  # shared among the connected ranks, so that backlogs wait in their outboxes
+_ANSWER_EVERY_S, _MOST_UNANSWERED_BYTES = 0.25, 2**20  # each answer costs a fifth of a step
 _WATCH_EVERY_S = 1.0
 _PROBE_AFTER_S = 1.5
 _ALERTS_ON_WELCOME = 20
@@ -37,6 +38,8 @@ class _Session:
     rank: Rank
     intake: Intake
     previewed: int = 0
+    quiet_until_s: float = 0.0  # steps need no answer before then,
+    quiet_bytes: int = 0  # and for this many bytes
     query: m.Query | None = None
     answer_by_s: float = 0.0
 
@@ -67,7 +70,8 @@ class Hub:
         return not self._unsettled
 
     def receive(self, peer: bytes, frame: bytes | memoryview, now_s: float) -> None:
-        """Every frame of a known peer is answered, which is how an agent tells that the collector is alive."""
+        """A known peer is answered, which is how it tells that the collector is alive. Steps share an answer."""
+        message = None
         if session := self._sessions.get(peer):
             self._held_up.pop(session, None)
         for message in decode(frame):
@@ -86,7 +90,10 @@ class Hub:
         if session is not None and peer in self._sessions:
             rank = session.rank
             rank.last_heard_s, rank.gone_since_s, rank.is_silent = now_s, None, False
-            self._to_acknowledge.add(session)
+            session.quiet_bytes -= len(frame)
+            if type(message) is not m.Step or session.quiet_bytes < 0 or now_s >= session.quiet_until_s:
+                session.quiet_until_s = now_s + _ANSWER_EVERY_S
+                self._to_acknowledge.add(session)
             if session.run.unannounced:
                 self._unsettled.add(session.run)
         elif peer not in self._replies:
@@ -139,6 +146,7 @@ class Hub:
             rank, share = session.rank, max(len(self._sessions), session.run.gatherer.world_size)
             ack = m.Ack(rank.stored, rank.merged, max(rank.received, session.previewed), _WINDOWS_BYTES // share)
             self._replies[session.peer].append(ack)
+            session.quiet_bytes = min(ack.window_bytes // 4, _MOST_UNANSWERED_BYTES)
             if session in self._held_up:
                 self._held_up[session] = ack.merged
         replies, self._replies = self._replies, defaultdict(list)

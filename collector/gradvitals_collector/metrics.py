@@ -31,6 +31,7 @@ class Moment:
     def __init__(self, now_s: float, hub: Hub) -> None:
         self.now_s, self.url, self._keeper = now_s, hub.url, hub.keeper
         self.peaks = functools.cache(lambda run: run.layers.peaks(now_s).tolist())
+        self.state = functools.cache(lambda run: run.state(now_s))
         self.ranks = functools.cache(lambda run: worst_ranks(run, now_s))
 
     def seen_s(self, entry: Entry) -> float:
@@ -127,7 +128,7 @@ FAMILIES = (
     Family(
         "run_state",
         "1 for the state that the run is in.",
-        lambda run, at: [((state,), state == run.state(at.now_s)) for state in ("running", "stalled", "finished")],
+        lambda run, at: [((state,), state == at.state(run)) for state in ("running", "stalled", "finished")],
         ("state",),
     ),
     _fact("step", "Number of the last step merged.", "step"),

@@ -100,7 +100,7 @@ class Run:
     def state(self, now_s: float) -> str:
         if ending := self.ending:
             return "finished" if ending in (Ending.CLEAN, Ending.INTERRUPTED) else "stalled"
-        idle_s = min(rank.idle_s + now_s - rank.last_heard_s for rank in self.ranks.values() if not rank.closed)
+        idle_s = now_s + min([rank.idle_s - rank.last_heard_s for rank in self.ranks.values() if not rank.ending])
         return "stalled" if idle_s > max(_SHORTEST_STALL_S, 3 * self.longest_pause_s) else "running"
 
     def audit(self) -> RuntimeAudit:

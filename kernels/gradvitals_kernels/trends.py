@@ -180,6 +180,45 @@ def rms_of_rows(table: Table, states: Codes, unknown: npt.NDArray[np.bool_], mis
 
 
 @kernel(
+    "void(float64[:, ::1], float64[::1], float64[::1], float64[::1], boolean[::1], int64[::1], float64, float64, "
+    "float64, boolean[:, ::1])"
+)
+def mark_vanishing(
+    rms: Table,
+    peak: Table,
+    baseline: Table,
+    level: Table,
+    waking: npt.NDArray[np.bool_],
+    streak: Integers,
+    floor: float,
+    behind: float,
+    fall: float,
+    low: npt.NDArray[np.bool_],
+) -> None:
+    """Marks each step's RMS that is at the floor with a peak no higher than `behind`, or that has fallen by `fall`
+    beyond the least fall of any parameter. Brings the four records of each parameter up to date.
+    """
+    common_fall = 0.0
+    for i in range(len(peak)):
+        if baseline[i] > 0:
+            common_fall = min(max(common_fall, peak[i] / baseline[i]), 1.0)
+    for i in range(len(peak)):
+        waking[i] = waking[i] and peak[i] <= floor  # it began at zero, as one half of a LoRA pair does
+        own_floor = floor if peak[i] <= behind and not waking[i] else -1.0
+        is_healthy = peak[i] > 0
+        for step in range(len(rms)):
+            is_weak = rms[step, i] <= own_floor or rms[step, i] < fall * common_fall * baseline[i]
+            low[step, i] = is_weak and rms[step, i] >= 0 and peak[i] > 0
+            is_healthy = is_healthy and not low[step, i]
+        if peak[i] > 2 * level[i]:  # it is growing, as under a small layer scale
+            streak[i] = 0
+        if streak[i] == 0:
+            level[i] = peak[i]
+        if is_healthy:
+            baseline[i] = baseline[i] * (peak[i] / baseline[i]) ** 0.2 if baseline[i] > 0 else peak[i]
+
+
+@kernel(
     f"void({ANY_TABLE}, Array(int8, 1, 'C', True), boolean[::1], int64[::1], float64, float64, "
     "float64[::1], float64[::1], float32[::1])"
 )

@@ -9,7 +9,7 @@ from gradvitals_collector.config import Config, VanishingGradients
 from gradvitals_collector.detectors.base import Finding, RunView, common_place, name_some
 from gradvitals_collector.figures import Figures
 from gradvitals_kernels.formats import Table
-from gradvitals_kernels.trends import IS_MISSING, rms_of_rows
+from gradvitals_kernels.trends import IS_MISSING, mark_vanishing, rms_of_rows
 from gradvitals_protocol.incidents import Kind, Severity
 from gradvitals_protocol.messages import MISSING
 
@@ -55,7 +55,9 @@ class WeakGradients:
     def _judge(self, numbers: list[int], step: Figures, run: RunView) -> Iterator[Finding]:
         rms, is_matrix, config = self._batch, step.is_matrix, run.config
         peak = np.maximum(rms.max(axis=0), 0) * is_matrix
-        if rms.min(initial=1) > 0 and not self._lengths[:_VANISHING].any():  # as nearly always, and it saves much
+        if rms.min(initial=1) > 0 and not np.count_nonzero(
+            self._lengths[:_VANISHING]
+        ):  # as nearly always, and it saves much
             missing = zero = np.zeros(len(peak), bool)
             self._all_zero = (self._all_zero + [-1] * len(numbers))[-_WINDOW_STEPS:]
         else:
@@ -68,7 +70,7 @@ class WeakGradients:
             floor *= _IN_WARM_UP
         self._highest_rate = max(self._highest_rate, rate)
         vanishing = self._vanishing(peak, numbers, floor, config.vanishing_gradients)
-        if not (zero_steps or self._lengths.any()):
+        if not (zero_steps or np.count_nonzero(self._lengths)):
             return
         yield from self._tell_missing(missing, run)
         if run.samples.dead or run.samples.pinned:
@@ -127,7 +129,7 @@ class WeakGradients:
     def _extend(self, streak: int, bad: Mask, numbers: Any, *, learns: bool = False) -> Any:
         """Takes a row of `bad` for each step, and returns each parameter's count of bad steps in a row."""
         length, since = self._lengths[streak], self._onsets[streak]
-        if bad.any() or length.any():
+        if np.count_nonzero(bad) or np.count_nonzero(length):
             for number, row in zip(numbers, bad, strict=True):
                 if learns and (rests := length[~row]).any():
                     self._longest_rest = max(self._longest_rest, int(rests.max()))
@@ -137,21 +139,12 @@ class WeakGradients:
 
     def _vanishing(self, peak: Table, numbers: Any, floor: float, config: VanishingGradients) -> Mask:
         """At the optimizer's epsilon, or collapsed against its past, while the strongest layer is not."""
-        rms, baseline, level, top = self._batch, self._baseline, self._level, float(peak.max(initial=0))
+        top, low = float(peak.max(initial=0)), np.empty(self._batch.shape, bool)
         self._highest_top, self._last_top = max(self._highest_top, top), top or self._last_top
-        self._waking &= peak <= floor  # it began at zero, as one half of a LoRA pair does
-        left_behind = (peak <= _FAR_BELOW_TOP * top) & (not self._has_converged())
         never_trained = self._highest_top <= 100 * floor  # as against a loss that has been driven to zero
-        known, is_alive = baseline > 0, peak > 0
-        common_fall = min((peak[known] / baseline[known]).max(initial=0), 1)
-        at_floor = np.nextafter(floor, 1) * ((left_behind | never_trained) & ~self._waking)
-        low = (rms < np.maximum(at_floor, config.fall * common_fall * baseline) * is_alive) & (rms >= 0)
-
-        length = self._lengths[_VANISHING]
-        length[peak > 2 * level] = 0  # it is growing, as under a small layer scale
-        np.copyto(level, peak, where=length == 0)
-        rows = np.flatnonzero(is_alive & ~low.any(axis=0))
-        baseline[rows] = np.where(known, baseline, peak)[rows] ** 0.8 * peak[rows] ** 0.2
+        behind = math.inf if never_trained else -1.0 if self._has_converged() else _FAR_BELOW_TOP * top
+        records = self._baseline, self._level, self._waking, self._lengths[_VANISHING]
+        mark_vanishing(self._batch, peak, *records, floor, behind, config.fall, low)
         return self._extend(_VANISHING, low, numbers) >= config.steps  # type: ignore[no-any-return]
 
     def _tell_missing(self, missing: Mask, run: RunView) -> Iterator[Finding]:
