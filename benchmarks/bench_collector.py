@@ -34,7 +34,7 @@ def summaries_per_cpu_second(
                     for _ in range(batch):
                         rank.publish()
                     rank.exchange()
-                fleet.until(lambda: fleet.backlog() <= max(4 * batch, 200 // ranks // runs, 12 * (runs > 1)))
+                fleet.until(lambda: fleet.backlog() <= max(4 * batch, min(200, 600 // ranks // runs), 12 * (runs > 1)))
             fleet.until(lambda: not fleet.backlog())
             marks.append((fleet.ranks[0].step * len(fleet.ranks), collector.cpu_s()))
         assert (collector.metric("steps_total"), collector.metric("incidents_total")) == (runs * fleet.ranks[0].step, 0)
