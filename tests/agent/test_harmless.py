@@ -181,6 +181,7 @@ def test_forked_data_workers_come_and_go_and_memory_stays_flat(model, optimizer,
             optimizer.step()
         torch.save((model, optimizer), io.BytesIO())
         monitor.audit()
+        eventually(lambda: monitor._streams[0]._outbox.size_bytes == 0)  # steps stay there until the next checkpoint
         gc.collect()
         objects.append(len(gc.get_objects()))
     assert objects[2] - objects[1] < 250  # half an object for each step
