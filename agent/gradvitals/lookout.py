@@ -52,7 +52,7 @@ class Lookout:
             self._steps_to_histogram -= 1
         is_spike, was_finite = norm > _SPIKE * self._usual, self._was_finite
         is_finite = not math.isnan(norm) and math.isfinite(facts.loss or 0)
-        self._was_finite = is_finite or facts.skipped or facts.repaired
+        self._was_finite = is_finite or not facts.is_applied
         if 0 < norm < math.inf:
             self._usual = (
                 norm if self._usual == math.inf else 0.95 * self._usual + 0.05 * min(norm, _SPIKE * self._usual)

@@ -13,6 +13,7 @@ from gradvitals_collector.run import Run
 from gradvitals_collector.store import Store
 from gradvitals_kernels.formats import NORM
 from gradvitals_protocol.messages import MISSING
+from gradvitals_protocol.text import lies_in
 
 _STEPS_BEFORE, _STEPS_AFTER = 50, 20
 _MOST_PARAMETERS = 8
@@ -51,7 +52,7 @@ def _most_changed(bad: Figures, before: list[Figures], where: str | None) -> lis
     with np.errstate(all="ignore"):
         change = np.nan_to_num(np.abs(np.log(bad.summaries.table[:, NORM] / usual)), posinf=1e3)
     change = np.where(bad.non_finite, 1e6, np.where(bad.states == MISSING, np.maximum(change, 1), change))
-    inside = np.array([f"{name}.".startswith(f"{where}.") for name in bad.names], bool)
+    inside = np.array([lies_in(name, where) for name in bad.names], bool)
     rows = [row for row in np.lexsort((-change, ~inside)).tolist() if change[row] and bad.states[row] >= MISSING]
     parameters = []
     for row in rows[:_MOST_PARAMETERS]:

@@ -53,7 +53,7 @@ class Figures:
 
     @property
     def is_applied(self) -> bool:
-        return not (self.facts.skipped or self.facts.repaired)
+        return self.facts.is_applied
 
     @property
     def applied_norm(self) -> float | None:

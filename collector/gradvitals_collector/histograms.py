@@ -11,6 +11,7 @@ from gradvitals_kernels import Summaries
 from gradvitals_kernels.formats import COUNT, NORM
 from gradvitals_protocol.incidents import Incident, Kind
 from gradvitals_protocol.messages import Histogram
+from gradvitals_protocol.text import lies_in
 
 _EXPONENTS = range(-1074, 1025)
 _OF_WEAK_GRADIENTS = {Kind.VANISHING_GRADIENTS, Kind.ZERO_GRADIENTS, Kind.DEAD_UNITS, Kind.SATURATION, Kind.NO_PROGRESS}
@@ -58,7 +59,7 @@ def shows(distribution: Distribution, incident: Incident) -> bool:
         return False
     if distribution.nan_count or distribution.inf_count:
         return incident.kind in (Kind.NON_FINITE, Kind.LOSS_SCALE_COLLAPSE)
-    is_inside = incident.where is None or f"{distribution.parameter}.".startswith(f"{incident.where}.")
+    is_inside = lies_in(distribution.parameter, incident.where)
     return is_inside and incident.kind in (Kind.EXPLODING_GRADIENTS, Kind.LOSS_SPIKE)
 
 
@@ -67,7 +68,7 @@ def offender(incident: Incident, step: Figures) -> str | None:
     present = (step.states >= 0) & (step.summaries.table[:, COUNT] > 0)
     if incident.kind in _OF_NO_GRADIENT or not present.any():
         return None
-    inside = np.array([f"{name}.".startswith(f"{incident.where}.") for name in step.names])
+    inside = np.array([lies_in(name, incident.where) for name in step.names])
     chosen = present
     for narrower in (inside, step.non_finite, step.is_matrix):
         chosen = chosen & narrower if (chosen & narrower).any() else chosen

@@ -164,7 +164,7 @@ class Keeper:
             self.runs[name], self._written[name] = load(name, sections, self._config, now_s)
 
     def _enforce_retention(self, now_s: float) -> None:
-        """Archived runs go first, oldest first. Then those that have just ended, and then the live ones' recordings."""
+        """Archived runs go first, oldest first, and then the recordings of the others."""
         most_bytes = self._retention.most_bytes
         if now_s < self._retention_due_s and self.size_bytes <= most_bytes:
             return

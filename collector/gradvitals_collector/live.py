@@ -135,12 +135,13 @@ class LiveRun(Run):
     def foresee(self, rank: Rank, part: RankStep, now_s: float) -> None:
         """A NaN opens its incident on arrival: the steps or the ranks that it would wait for may never come."""
         facts, (position, was_applied) = part.facts, self._foreseen
-        is_applied = not (facts.skipped or facts.repaired)
         if part.is_finite and facts.loss_scale is not None:  # the rank that holds the overflow decides the skip
             return
-        is_known = position > self.gatherer.released and position_of(part) >= position and was_applied >= is_applied
+        is_known = (
+            position > self.gatherer.released and position_of(part) >= position and was_applied >= facts.is_applied
+        )
         if not (is_known or self.is_paging(Kind.NON_FINITE)):
-            self._foreseen, self.is_changed = (position_of(part), is_applied), True
+            self._foreseen, self.is_changed = (position_of(part), facts.is_applied), True
             parts = self.gatherer.parts_at(position_of(part)) | {rank.hello.rank: part}
             for finding in self._non_finite_in(parts):
                 self.log.report(early := replace(finding, is_provisional=True), facts.step, now_s)

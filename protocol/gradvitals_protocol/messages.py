@@ -125,6 +125,10 @@ class Facts:
     time_s: float | None = None  # when it ended, by the agent's clock
     overhead_s: float = 0.0  # that the loop has spent in the agent's calls since the process's last step
 
+    @property
+    def is_applied(self) -> bool:
+        return not (self.skipped or self.repaired)
+
 
 @dataclass(slots=True)
 class Sample:

@@ -41,5 +41,10 @@ def common_module(paths: Iterable[str]) -> str:
     return ".".join(level[0] for level in itertools.takewhile(lambda level: len(set(level)) == 1, levels))
 
 
+def lies_in(name: str, where: str | None) -> bool:
+    """Whether a dotted path is `where` or is under it. Every path lies in None, the whole model."""
+    return where is None or f"{name}.".startswith(f"{where}.")
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"

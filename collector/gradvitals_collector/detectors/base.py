@@ -53,6 +53,9 @@ class RunView(Protocol):
     def away_until_s(self) -> float: ...
 
     @property
+    def ending(self) -> str | None: ...
+
+    @property
     def auditor(self) -> Auditor: ...
 
     @property

@@ -25,7 +25,7 @@ class RankSilent:
     def check(self, run: RunView, now_s: float) -> Iterator[Finding]:
         ranks = run.ranks.values()
         crashed = [rank for rank in ranks if rank.ending == Ending.CRASHED]
-        is_over = all(rank.closed or rank.is_silent for rank in ranks)
+        is_over = run.ending is not None
         is_crash_settled = any(now_s - rank.last_heard_s >= _WAIT_FOR_PEERS_S or is_over for rank in crashed)
         if not (is_crash_settled or any(rank.is_silent for rank in ranks)):
             return
