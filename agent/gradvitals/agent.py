@@ -1,5 +1,6 @@
 """`Agent`: publishes gradients from any framework."""
 
+import math
 import operator
 import threading
 import weakref
@@ -12,9 +13,13 @@ from gradvitals.activity import overhead_s
 from gradvitals.client import Client
 from gradvitals.layouts import LayoutBook
 from gradvitals.log import guarded
+from gradvitals.notes import Note, read_number
+from gradvitals.outbox import Entry
 from gradvitals.settings import DEFAULT_OUTBOX_BYTES, Endpoints, Globs, Payload, Settings
 from gradvitals.stream import Stream
+from gradvitals_kernels.later import value_of
 from gradvitals_kernels.spans import locate
+from gradvitals_kernels.summary import prepare_devices
 from gradvitals_protocol.limits import MAX_PARAMETERS, MAX_STEP
 from gradvitals_protocol.messages import Facts
 
@@ -39,6 +44,7 @@ class Agent(Client):
         settings = Settings.resolve(
             run, rank, world_size, endpoint, token, payload, outbox_bytes, include, exclude, sharded
         )
+        prepare_devices(())
         self._stream, self._book, self._lock = Stream(settings), LayoutBook(settings), threading.RLock()
         self._activations = GivenActivations(self._stream)
         super().__init__([self._stream])
@@ -71,15 +77,28 @@ class Agent(Client):
             return
         began_s = perf_counter()
         try:
-            facts = Facts(operator.index(step), skipped=bool(skipped))
-            stream.describe(facts, loss, loss_scale, batch)
-            if learning_rate is not None:
-                facts.learning_rate = stream.number("learning_rate", learning_rate)
+            facts, note = Facts(operator.index(step), skipped=bool(skipped)), Note()
+            note.add(loss, loss_scale, batch, stream.once)
+            rate = None if learning_rate is None else read_number("learning_rate", learning_rate, stream.once)
             with self._lock:
                 arrays, left_out = self._book.arrange(gradients)
-                reading = stream.read(locate(arrays), self._book.layout.names, left_out)
-                layout, sample = self._activations.add(activations, self._book.layout, facts, reading)
-            stream.submit(layout, facts, reading, sample=sample)
+                layout, given = self._book.layout, self._activations
+                reading = stream.read(locate(arrays), layout.names, left_out)
+                measured = None if activations is None else given.measure(activations)
+
+                def finish() -> Entry:
+                    facts.loss, facts.batch, facts.learning_rate = (
+                        value_of(note.loss),
+                        value_of(note.batch),
+                        value_of(rate),
+                    )
+                    facts.forward_finite = None if facts.loss is None else math.isfinite(facts.loss)
+                    facts.loss_scale = value_of(note.loss_scale)
+                    facts.scaled = facts.loss_scale is not None
+                    outlined, sample = given.add(measured, layout, facts, value_of(reading))
+                    return Entry(outlined, facts, value_of(reading), sample=sample)
+
+                stream.submit(facts, finish)
         except BaseException as error:
             stream.lose_step("error", repr(error))
             raise

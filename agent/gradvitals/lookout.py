@@ -7,8 +7,10 @@ from enum import IntEnum
 import numpy as np
 
 from gradvitals.reading import Reading
-from gradvitals_kernels.activations import load_sampling
-from gradvitals_kernels.spans import Spans
+from gradvitals_kernels.activations import pick_values
+from gradvitals_kernels.formats import Table
+from gradvitals_kernels.later import Soon, when_known
+from gradvitals_kernels.spans import Spans, locate
 from gradvitals_protocol.messages import Facts, Histogram
 
 _SPIKE = 4.0  # times the usual largest norm
@@ -29,8 +31,9 @@ class Lookout:
         self._bad_steps = self._steps_to_histogram = 0
         self._was_finite = True
 
-    def histogram(self, reading: Reading, spans: Spans, names: Sequence[str]) -> Histogram | None:
-        position, norm = reading.standout()
+    def histogram(self, reading: Reading | None, spans: Spans, names: Sequence[str]) -> Soon[Histogram | None]:
+        """With no reading yet, as on a device, it takes only one that is asked for."""
+        position, norm = (0, 0.0) if reading is None else reading.standout()
         if math.isnan(norm):
             is_due = self._was_finite or not self._steps_to_histogram
         else:
@@ -39,7 +42,9 @@ class Lookout:
             if (requested := self.requested) is None or requested not in names:
                 return None
             position = names.index(requested)
-        return _histogram_of(spans, position)
+        if position in spans.errors:
+            return None
+        return when_known(_histogram_of, position, pick_values(locate([spans.owners[position]]), _SAMPLED_RUNS))
 
     def grade(self, facts: Facts, reading: Reading, names: Sequence[str]) -> Suspicion:
         """Call it once for each step that is sent."""
@@ -65,8 +70,7 @@ class Lookout:
         return Suspicion.ODD if self._was_finite else Suspicion.NON_FINITE
 
 
-def _histogram_of(spans: Spans, position: int) -> Histogram:
-    [values] = load_sampling().pick_values(spans.rows[position : position + 1], _SAMPLED_RUNS)
+def _histogram_of(position: int, values: Table) -> Histogram:
     values = values[np.isfinite(values) & (values != 0)]
     exponents = np.frexp(values)[1]
     lowest = int(exponents.min(initial=0))

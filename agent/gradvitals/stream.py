@@ -14,21 +14,20 @@ from array import array
 from collections import deque
 from collections.abc import Callable, Sequence
 from importlib.metadata import version
-from typing import Any
 
 from gradvitals.activity import clock, overhead_s
+from gradvitals.backlog import Backlog
 from gradvitals.embedded import EmbeddedCollector
 from gradvitals.endings import Endings, Farewell, may_vanish
 from gradvitals.link import Link
-from gradvitals.log import Once, guarded, say
+from gradvitals.log import Once, guarded, say, swallow
 from gradvitals.lookout import Suspicion
 from gradvitals.outbox import Entry, Outbox
 from gradvitals.reading import Reading
 from gradvitals.sender import Sender
 from gradvitals.settings import Settings
 from gradvitals_kernels.activations import load_sampling
-from gradvitals_kernels.arrays import as_numpy, is_torch_tensor
-from gradvitals_kernels.interrupts import reraise_if_signalled
+from gradvitals_kernels.later import DeviceError, Later, Soon, value_of, wait_until, when_known
 from gradvitals_kernels.packing import pack
 from gradvitals_kernels.spans import CODE, LENGTH, Spans
 from gradvitals_kernels.summary import load_kernels, summarize_spans
@@ -36,13 +35,10 @@ from gradvitals_protocol.addresses import shard_of
 from gradvitals_protocol.messages import (
     EXCLUDED,
     Ending,
-    Evidence,
     Facts,
     Hello,
-    Layout,
     Notice,
     Query,
-    Sample,
     Verdict,
 )
 from gradvitals_protocol.text import clean_name, counted, printable
@@ -52,7 +48,8 @@ AUTO_RAW_BYTES = 2**12
 _VERSION = version("gradvitals")
 _WAIT_FOR_PEERS_S, _WAIT_FOR_PEERS_AT_CLOSE_S = 5.0, 1.0
 _WAIT_FOR_NAN_S, _BETWEEN_WAITS_FOR_NAN_S = 0.2, 60.0
-_WAIT_FOR_CRASH_S = 10.0
+_WAIT_FOR_CRASH_S = _WAIT_FOR_DEVICE_S = 10.0
+_DEVICE_IS_BEHIND = "its figures did not come from the device in time"
 _streams: "weakref.WeakSet[Stream]" = weakref.WeakSet()
 
 
@@ -90,7 +87,7 @@ class Stream:
         self._asking, self._query_numbers = threading.RLock(), itertools.count(1)
         self._final: Verdict | None = None
         self._endings, self._may_wait_s = Endings(), -math.inf
-        self._outbox = Outbox(settings.outbox_bytes)
+        self._outbox, self._backlog, self._has_applied_nan = Outbox(settings.outbox_bytes), Backlog(), False
         host = printable(socket.gethostname())
         who = settings.rank, settings.world_size, host, _VERSION
         hello = Hello(settings.run, secrets.token_hex(16), time.time(), *who, 0, code, framework)
@@ -103,7 +100,8 @@ class Stream:
         # Unlike `atexit`, this also runs when a process forked by multiprocessing ends.
         self._sender.on_stop = multiprocessing.util.Finalize(None, self._close_at_exit, exitpriority=0).cancel
 
-    def read(self, spans: Spans, names: Sequence[str], excluded: Sequence[int] = ()) -> Reading:
+    def read(self, spans: Spans, names: Sequence[str], excluded: Sequence[int] = ()) -> Soon[Reading]:
+        summaries = summarize_spans(spans)
         for position, reason in spans.errors.items():
             self.once.warn(
                 reason, f"cannot read the gradient of {names[position]}: {reason} (repeats are only counted)"
@@ -115,37 +113,52 @@ class Stream:
         if 2 * sum(spans.cells[LENGTH::3]) <= self._raw_limit_bytes:  # no value is smaller
             packed = pack(spans, min(self._raw_limit_bytes, self._outbox.room_for_raw_bytes - 32 * len(states)))
         because = clean_name(next(iter(spans.errors.values()))) if spans.errors else None
-        reading = Reading(states.tobytes(), summarize_spans(spans), packed, because)
-        reading.histogram = self.link.lookout.histogram(reading, spans, names)
+        if isinstance(summaries, Later):
+            histogram = self.link.lookout.histogram(None, spans, names)
+            return when_known(Reading, states.tobytes(), summaries, None, because, histogram)
+        reading = Reading(states.tobytes(), summaries, packed, because)
+        reading.histogram = value_of(self.link.lookout.histogram(reading, spans, names))
         return reading
 
-    def submit(
-        self,
-        layout: Layout,
-        facts: Facts,
-        reading: Reading,
-        evidence: Evidence | None = None,
-        sample: Sample | None = None,
-    ) -> None:
-        if (last := self._last_facts) is not None:  # counted here, since a restarted collector could not
-            facts.lap, facts.repeat = last.lap + (facts.step < last.step), (last.repeat + 1) * (facts.step == last.step)
-        self.last_step, self._last_facts, facts.unobserved_because = facts.step, facts, reading.unobserved_because
+    def submit(self, facts: Facts, finish: Callable[[], Entry | None]) -> None:
+        """`finish` runs once nothing that was read for the step is still on its way from a device."""
         facts.time_s, self.link.activity.thread = time.time(), threading.get_ident()
         facts.overhead_s, overhead_s[0] = overhead_s[0], 0.0
         next(clock)
-        entry = Entry(layout, facts, reading, evidence, sample, self.link.lookout.grade(facts, reading, layout.names))
+        if not self._backlog.is_needed():
+            self._put(finish(), may_wait=True)
+        elif not self._backlog.add(lambda: self._put_later(finish)):
+            self.lose_step("device", _DEVICE_IS_BEHIND)
+
+    def _put_later(self, finish: Callable[[], Entry | None]) -> None:
+        try:
+            self._put(finish(), may_wait=False)
+        except Exception as error:
+            self.lose_step("error", repr(error))
+            if not isinstance(error, DeviceError):
+                swallow(finish, error)
+
+    def _put(self, entry: Entry | None, *, may_wait: bool) -> None:
+        if entry is None:
+            return
+        facts, reading = entry.facts, entry.reading
+        if (last := self._last_facts) is not None:  # counted here, since a restarted collector could not
+            facts.lap, facts.repeat = last.lap + (facts.step < last.step), (last.repeat + 1) * (facts.step == last.step)
+        self.last_step, self._last_facts, facts.unobserved_because = facts.step, facts, reading.unobserved_because
+        entry.suspicion = self.link.lookout.grade(facts, reading, entry.layout.names)
         if self._outbox.put(entry):
             self.once.warn("full", f"the outbox of {self.settings.run} is full; the oldest healthy steps are dropped")
         if entry.suspicion == Suspicion.NON_FINITE:
-            self._get_out(entry)
+            self._has_applied_nan = True
+            self._get_out(entry, may_wait)
 
-    def _get_out(self, entry: Entry) -> None:
+    def _get_out(self, entry: Entry, may_wait: bool) -> None:
         """The next line of the loop may end the process, so this is the one place where a step waits, briefly."""
         link = self.link
         if link.urgent is None or link.urgent.sequence <= self._outbox.acked:
             link.urgent = entry
         self._sender.wake()
-        if (now_s := time.monotonic()) >= self._may_wait_s:
+        if may_wait and (now_s := time.monotonic()) >= self._may_wait_s:
             self._may_wait_s, sequence = now_s + _BETWEEN_WAITS_FOR_NAN_S, link.urgent.sequence
             if not self._sender.wait(lambda: link.seen >= sequence, 0 if link.is_unanswered else _WAIT_FOR_NAN_S):
                 text = f"{self.settings.run} step {entry.facts.step}: {_what_is_bad(entry)}"
@@ -160,34 +173,11 @@ class Stream:
         if self.link.notice is None:
             self.link.notice = Notice(self.last_step + (self._last_facts is not None), text)
 
-    def describe(self, facts: Facts, loss: Any, loss_scale: Any, batch: object) -> None:
-        """Adds what the user says of a step. A bad value is logged and left out."""
-        if loss is not None:
-            facts.loss = self.number("loss", loss)
-            facts.forward_finite = None if facts.loss is None else math.isfinite(facts.loss)
-        if loss_scale is not None and (scale := self.number("loss_scale", loss_scale)) is not None:
-            if 0 < scale < math.inf:
-                facts.loss_scale, facts.scaled = scale, True
-            else:
-                self.once.warn("scale", f"loss_scale must be positive and finite, got {scale}")
-        if batch is not None:
-            if not hasattr(batch, "shape") or isinstance(batch, str):
-                facts.batch = clean_name(str(batch))
-            elif (number := self.number("batch", batch)) is not None:
-                facts.batch = str(number).removesuffix(".0")
-
-    def number(self, name: str, value: Any) -> float | None:
-        """Never waits for an accelerator."""
-        try:
-            if not is_torch_tensor(value):
-                return float(value if isinstance(value, int | float) else as_numpy(value).item())
-            if not value.is_cpu or hasattr(value, "placements"):
-                raise TypeError("it is not in this process's host memory")
-            return float(value.item())
-        except (TypeError, ValueError, RuntimeError, OverflowError) as error:
-            reraise_if_signalled(error)
-            self.once.warn(name, f"cannot record {name} as one number: {error}")
-            return None
+    def has_applied_nan(self, *, wait: bool) -> bool:
+        """Among the steps whose figures are known. With `wait` that is all of them, unless the device has hung."""
+        if wait:
+            wait_until(self._backlog.finish_ready, _WAIT_FOR_DEVICE_S)
+        return self._has_applied_nan
 
     def verdict(self, timeout_s: float | None) -> Verdict | None:
         """The collector's verdict on every step so far, or None if it does not come in time."""
@@ -254,13 +244,21 @@ class Stream:
 
     def _tick(self) -> None:
         self._do_chores()
+        self._backlog.finish_ready()
         if self.link.superseded:
             self.close_in_background()
 
     def _ask(self, timeout_s: float | None, farewell: Farewell | None) -> Verdict | None:
+        self._do_chores()
+        began_s = time.monotonic()
+        if not wait_until(self._backlog.finish_ready, _WAIT_FOR_DEVICE_S if timeout_s is None else timeout_s / 2):
+            if farewell is None:
+                return None
+            for _ in range(self._backlog.give_up()):
+                self.lose_step("device", _DEVICE_IS_BEHIND)
+        timeout_s = timeout_s and timeout_s - (time.monotonic() - began_s)
         wait_s = _WAIT_FOR_PEERS_AT_CLOSE_S if farewell else _WAIT_FOR_PEERS_S
         wait_s = wait_s if timeout_s is None else max(0.0, min(wait_s, timeout_s / 2))
-        self._do_chores()
         with self._asking:
             number, sequence = next(self._query_numbers), self._outbox.last_sequence
             return self._sender.ask(Query(number, sequence, wait_s, farewell is not None, *farewell or ()), timeout_s)

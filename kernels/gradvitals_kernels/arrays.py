@@ -1,5 +1,6 @@
-"""Brings any framework's host array to a form that the kernels can read, with no copy of a dense one."""
+"""Brings any framework's array to a form that the kernels can read, with no copy of a dense one."""
 
+import math
 import sys
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 import numpy.typing as npt
 
 LARGEST_OFFSET = 2**42  # of a view in its storage
+_WITHOUT_MEMORY = ("meta", "xla", "lazy")
 _DLPACK_HOST_DEVICES = (1, 3, 11)  # the CPU, and memory pinned by CUDA or ROCm
 
 
@@ -47,13 +49,14 @@ def flatten_array(array: Any) -> npt.NDArray[Any]:
 def flatten_tensor(tensor: Any) -> tuple[Any, int]:
     """As `flatten_array`, for a torch tensor; also returns how many zeros a sparse one leaves out."""
     torch = sys.modules["torch"]
-    if not tensor.is_cpu:
-        raise TypeError(f"it is on {tensor.device}, not in host memory")
+    if tensor.device.type in _WITHOUT_MEMORY:
+        raise TypeError(f"it is on {tensor.device}, which has no memory to read")
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         raise TypeError(f"a {type(tensor).__name__} does not hold its own values")
     values = tensor.detach()
     if values.layout is not torch.strided:
-        values = values.to_sparse_coo().coalesce().values()  # adds up the entries that share an index, in a copy
+        values = values.to_sparse_coo()  # whose entries that share an index are then added up, in a copy
+        values = values.coalesce().values() if values.is_cpu else _sums_by_index(values)
     if values.numel() and not has_memory(values):
         raise TypeError("its storage has been freed")
     implicit_zeros = tensor.numel() - values.numel()
@@ -63,3 +66,12 @@ def flatten_tensor(tensor: Any) -> tuple[Any, int]:
     elif values.is_floating_point() and values.element_size() == 1:
         values = values.float()
     return values.permute(sorted(range(values.ndim), key=values.stride, reverse=True)).contiguous(), implicit_zeros
+
+
+def _sums_by_index(sparse: Any) -> Any:
+    """With zeros after them. `coalesce` would wait for the device, to learn how many there are."""
+    indices, values, shape = sparse._indices(), sparse._values(), sparse.shape[: sparse.sparse_dim()]
+    places, order = sum(index * math.prod(shape[i + 1 :]) for i, index in enumerate(indices)).sort()  # type: ignore[union-attr]
+    rows = (places != places.roll(1)).cumsum(0)
+    sums = values.new_zeros(min(len(values), math.prod(shape)), *values.shape[1:])
+    return sums.index_add_(0, rows - rows[:1], values[order])

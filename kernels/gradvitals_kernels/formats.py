@@ -30,8 +30,13 @@ ITEM_BYTES = tuple(form.bits // 8 for form in FORMATS)
 # squares, so that it holds whatever a float64 tensor can.
 COUNT, MEAN, STD, NORM, ABS_MAX, ZEROS, NANS, INFS = range(8)
 COLUMNS = 8
+# A device gives sums for each piece of a tensor: the total and the squares of its finite values, each multiplied by a
+# scale and less a shift; that shift and that scale; the abs max; and counts of the zeros, of the other values that are
+# not NaN, and of the other values that are finite.
+SUM_COLUMNS = 8
 ANY_TABLE = "Array(float64, 2, 'C', True)"  # for a kernel's signature: it may be a read-only view of a message
 
+RUN_LENGTH = 64  # of the values that are picked from a tensor
 GLANCED, FINITE, HAS_INF, HAS_NAN = range(-1, 3)  # an array's grade: the worst that it was seen to hold
 FLOAT16 = 2
 FLOAT16_LIMIT = 65504.0

@@ -27,10 +27,11 @@ class Packed:
 
 
 def pack(spans: Spans, limit_bytes: int) -> Packed | None:
-    """A snapshot of the arrays, or None if it would be over the limit or one of them is sparse."""
-    if limit_bytes < 0 or spans.implicit_zeros or (data := load_kernels().pack_spans(spans.rows, limit_bytes)) is None:
+    """A snapshot of the arrays, or None if it would be over the limit or one is sparse or on a device."""
+    if limit_bytes < 0 or spans.implicit_zeros or spans.remote:
         return None
-    return Packed(spans.rows, data.data)
+    data = load_kernels().pack_spans(spans.rows, limit_bytes)
+    return None if data is None else Packed(spans.rows, data.data)
 
 
 class PackedReader:

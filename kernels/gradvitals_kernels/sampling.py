@@ -8,12 +8,21 @@ import math
 import numpy as np
 
 from gradvitals_kernels.compiler import kernel
-from gradvitals_kernels.formats import FINITE, FLOAT16, GLANCED, HAS_INF, HAS_NAN, ITEM_BYTES, Integers, Table
+from gradvitals_kernels.formats import (
+    FINITE,
+    FLOAT16,
+    GLANCED,
+    HAS_INF,
+    HAS_NAN,
+    ITEM_BYTES,
+    RUN_LENGTH,
+    Integers,
+    Table,
+)
 from gradvitals_kernels.simd import quick_sweep
 
 _PIECE = 2**16
 _MOST_READ_WHOLE = 2**14  # elements; up to here that is as quick as a column
-_RUN_LENGTH = 64  # of the values that are picked from one tensor
 _VIEW = "int64, int64, int64, int64, int64"  # address, count, code, units and inner
 
 
@@ -82,13 +91,13 @@ def pick_values(spans: Integers, runs: int) -> Table:
     """For each span, all its values if they are few, or else evenly spaced runs of them. Zeros fill the rest."""
     longest = 0
     for i in range(len(spans)):
-        longest = max(longest, min(spans[i, 1], runs * _RUN_LENGTH))
+        longest = max(longest, min(spans[i, 1], runs * RUN_LENGTH))
     picked = np.zeros((len(spans), longest))
     for i in range(len(spans)):
         address, count, code = spans[i, 0], spans[i, 1], spans[i, 2]
-        gap = max(count // runs - _RUN_LENGTH, 0)
+        gap = max(count // runs - RUN_LENGTH, 0)
         for j in range(min(count, longest)):
-            picked[i, j] = _value(address, j + j // _RUN_LENGTH * gap, code)
+            picked[i, j] = _value(address, j + j // RUN_LENGTH * gap, code)
     return picked
 
 

@@ -49,6 +49,29 @@ def _finite_count(row: Table) -> float:
     return float(row[COUNT] - row[NANS] - row[INFS])
 
 
+@kernel("void(float64[::1], float64, UniTuple(float64, 6), float64, float64)")
+def _finish_row(row: Table, count: float, sums: tuple[float, ...], scale: float, shift: float) -> None:
+    total, squares, abs_max, zeros, nans, infs = sums
+    row[COUNT], row[ABS_MAX], row[ZEROS], row[NANS], row[INFS] = count, abs_max, zeros, nans, infs
+    row[MEAN] = row[STD] = row[NORM] = 0.0
+    finite = count - nans - infs
+    if finite:
+        row[MEAN] = (shift + total / finite) / scale
+        row[STD] = math.sqrt(max(squares - total * total / finite, 0.0) / finite) / scale
+        row[NORM] = math.sqrt(squares + shift * (2 * total + finite * shift)) / scale
+
+
+@kernel("float64[:, ::1](float64[:, ::1], int64[::1])")
+def finish_pieces(sums: Table, counts: Integers) -> Table:
+    """A row for each piece, from a device's sums."""
+    rows = np.empty((len(sums), COLUMNS))
+    for i in range(len(sums)):
+        total, squares, shift, scale, abs_max, zeros, numbers, finites = sums[i]
+        nans, infs = counts[i] - zeros - numbers, numbers - finites
+        _finish_row(rows[i], counts[i], (total, squares, abs_max, zeros, nans, infs), scale, shift)
+    return rows
+
+
 @kernel("void(int64, int64, int64, float64[::1])")
 def _scan_piece(address: int, count: int, code: int, row: Table) -> None:
     total, squares, abs_max, zeros, nans, infs = quick_sweep(address, count, code)
@@ -67,14 +90,10 @@ def _scan_piece(address: int, count: int, code: int, row: Table) -> None:
         if scale != _safe_scale(abs_max):
             scale = _safe_scale(abs_max)
             continue
-        if shift == 0:
-            row[NORM] = math.sqrt(squares) / scale
-        row[MEAN] = (shift + total / finite) / scale
-        row[STD] = math.sqrt(max(spread, 0.0) / finite) / scale
         if shift != 0 or spread >= 1e-4 * squares:
             break
         shift = total / finite  # the mean is far above the spread, so the subtraction above cancelled
-    row[COUNT], row[ABS_MAX], row[ZEROS], row[NANS], row[INFS] = count, abs_max, zeros, nans, infs
+    _finish_row(row, count, (total, squares, abs_max, zeros, nans, infs), scale, shift)
 
 
 @kernel(f"float64[:, ::1]({ANY_TABLE}, int64[::1])")

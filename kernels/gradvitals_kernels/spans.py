@@ -5,7 +5,7 @@ import functools
 import struct
 import sys
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -25,7 +25,7 @@ _pointer_at = ctypes.c_int64.from_address
 
 
 class UnsupportedArrayError(TypeError):
-    """Something that is not a floating-point array in host memory."""
+    """Something that is not a floating-point array that the kernels can reach."""
 
 
 @dataclass(slots=True)
@@ -33,18 +33,25 @@ class Spans:
     """One dense run of memory for each array. Valid while the arrays are left alone."""
 
     rows: Integers  # ADDRESS, LENGTH (in elements) and CODE
-    cells: list[int]  # the same numbers in one list, which is quicker to slice for a few arrays
+    cells: list[int]  # the same numbers in one list, which is quicker to slice; those on a device too
     owners: Sequence[object]  # of each run of memory, to keep it alive
     absent: list[int]  # the positions that held None
     implicit_zeros: dict[int, int]  # of sparse arrays, by position
     errors: dict[int, str]  # why an array is UNREADABLE, by position
+    remote: dict[int, Any]  # the dense tensors that are on a device, by position. In `rows` their length is 0
+    remote_rows: Integers = field(init=False)  # their own, if there are any
+
+    def give_up_on_remote(self, reason: str) -> None:
+        for position in self.remote:
+            self.errors[position], self.cells[3 * position + CODE] = reason, UNREADABLE
+            self.implicit_zeros.pop(position, None)
 
 
 def locate(arrays: Iterable[Any]) -> Spans:
     """Copies only arrays that are not dense. None is ABSENT, and nothing raises for a bad array."""
     owners = list(arrays)
     cells: list[int] = []
-    spans = Spans(np.empty((len(owners), 3), np.int64), cells, owners, [], {}, {})
+    spans = Spans(np.empty((len(owners), 3), np.int64), cells, owners, [], {}, {}, {})
     torch: Any = sys.modules.get("torch")
     tensor_type, parameter_type = (torch.Tensor, torch.nn.Parameter) if torch else (None, None)
     for position, array in enumerate(owners):
@@ -53,12 +60,13 @@ def locate(arrays: Iterable[Any]) -> Spans:
             if (
                 (kind is tensor_type or kind is parameter_type)
                 and (code := _codes.get(array.dtype)) is not None
-                and array.is_cpu
                 and (array.is_contiguous() or array.is_contiguous(memory_format=torch.channels_last))
                 and not array.is_neg()
                 and ((address := array.data_ptr()) > LARGEST_OFFSET or has_memory(array))
             ):
                 cells += address, array.numel(), code
+                if not array.is_cpu and cells[-2]:
+                    spans.remote[position] = array
                 continue
         except RuntimeError as error:  # a layout with no strides; asking each tensor for its layout takes longer
             reraise_if_signalled(error)
@@ -76,7 +84,12 @@ def locate(arrays: Iterable[Any]) -> Spans:
             cells += span
             if zeros:
                 spans.implicit_zeros[position] = zeros
+            if span[LENGTH] and not getattr(owners[position], "is_cpu", True):
+                spans.remote[position] = owners[position]
     _packer(len(cells)).pack_into(spans.rows, 0, *cells)  # type: ignore[arg-type]  # 3x quicker than np.array
+    if spans.remote:
+        spans.remote_rows = spans.rows[positions := np.fromiter(spans.remote, np.int64)]
+        spans.rows[positions, LENGTH] = 0
     return spans
 
 

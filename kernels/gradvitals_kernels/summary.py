@@ -1,7 +1,10 @@
 """`summarize`, and the mergeable summaries that it returns."""
 
 import functools
+import importlib
 import math
+import os
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -10,9 +13,12 @@ import numpy as np
 
 from gradvitals_kernels.arrays import is_torch_tensor
 from gradvitals_kernels.formats import ABS_MAX, COLUMNS, COUNT, INFS, MEAN, NANS, NORM, STD, ZEROS, Integers, Table
+from gradvitals_kernels.interrupts import reraise_if_signalled
+from gradvitals_kernels.later import Soon, wait_for, when_known
 from gradvitals_kernels.pool import TORCH_GRAIN, run_on_own_pool, run_on_torch_team
 from gradvitals_kernels.spans import LENGTH, Spans, UnsupportedArrayError, locate
 
+KERNEL_VARIABLE = "GRADVITALS_DEVICE_KERNEL"
 _BYTES_PER_THREAD = 2**20  # less is read before a helper has woken
 
 
@@ -23,6 +29,21 @@ def load_kernels() -> ModuleType:
 
     scan.standout(np.zeros((0, COLUMNS)))  # numba imports more on the first call that passes an array
     return scan
+
+
+@functools.cache
+def load_devices() -> Any:
+    """The package that reads tensors on an accelerator. It imports torch."""
+    importlib.import_module("gradvitals_kernels.devices.sampling")
+    return importlib.import_module("gradvitals_kernels.devices")
+
+
+def prepare_devices(tensors: Iterable[Any]) -> None:
+    """Readies the Triton kernel, if it is asked for. That waits for the compiler, and for these tensors' devices."""
+    if (name := os.environ.get(KERNEL_VARIABLE) or "portable") not in ("portable", "triton"):
+        raise ValueError(f"{KERNEL_VARIABLE} must be 'portable' or 'triton', got {name!r}")
+    if name == "triton" and "torch" in sys.modules:
+        load_devices().scans.prepare_fused(tensors)
 
 
 class TensorSummary(NamedTuple):
@@ -97,24 +118,44 @@ class Summaries:
 def summarize(arrays: Iterable[Any]) -> Summaries:
     """Reads each array once, in place, for its norm, mean, std, abs max, and counts of zeros, NaN and Inf.
 
-    Takes NumPy arrays, torch tensors and anything with DLPack, in host memory.
+    Takes NumPy arrays, torch tensors and anything with DLPack. For a torch tensor on an accelerator, it waits.
     """
     if hasattr(arrays, "shape") or hasattr(arrays, "keys"):
         raise UnsupportedArrayError(f"summarize takes a list of arrays, not one {type(arrays).__name__}")
     spans = locate(arrays)
+    if spans.remote:
+        prepare_devices(spans.remote.values())
+    summaries = summarize_spans(spans)
     if spans.absent or spans.errors:
         position = min([*spans.absent, *spans.errors])
         raise UnsupportedArrayError(f"cannot read array {position}: {spans.errors.get(position, 'it is None')}")
-    return summarize_spans(spans)
+    return wait_for(summaries)
 
 
-def summarize_spans(spans: Spans) -> Summaries:
-    """An absent or unreadable array gets the row of an empty one."""
+def summarize_spans(spans: Spans) -> Soon[Summaries]:
+    """An absent or unreadable array gets the row of an empty one. If a device fails, its arrays become unreadable."""
+    remote = None
+    if spans.remote:  # first, so that the device works while the host does
+        try:
+            remote = load_devices().scans.scan(spans)
+        except Exception as error:  # such as running out of memory
+            reraise_if_signalled(error)
+            spans.give_up_on_remote(str(error).partition("\n")[0])
     scan = load_kernels()
     table = scan.scan_alone(spans.rows, 2 * _BYTES_PER_THREAD)
     if table is None:
         table = _scan_on_threads(spans, scan)
-    for position, count in spans.implicit_zeros.items():
+    return (
+        when_known(_completed, table, remote, spans.implicit_zeros)
+        if remote or spans.implicit_zeros
+        else Summaries(table)
+    )
+
+
+def _completed(table: Table, remote: Summaries | None, implicit_zeros: dict[int, int]) -> Summaries:
+    if remote is not None:
+        table += remote.table  # each row is empty in one of the two
+    for position, count in implicit_zeros.items():
         parts = np.zeros((2, COLUMNS))
         parts[0], parts[1, [COUNT, ZEROS]] = table[position], count
         table[position] = _merged(parts)

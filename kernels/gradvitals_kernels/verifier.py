@@ -113,6 +113,7 @@ def _finite_summary(gradient: Any) -> TensorSummary:
 def _first(gradient: Any, test: Test) -> tuple[int, float] | None:
     if is_torch_tensor(gradient):
         torch = sys.modules["torch"]
+        gradient = gradient.detach().cpu()
         if gradient.layout is not torch.strided:
             return _first_of_sparse(gradient.detach().to_sparse_coo().coalesce(), test)
         gradient = gradient.detach().resolve_conj().resolve_neg()

@@ -97,6 +97,7 @@ class Origin:
     before: str | None = None
     clue: Clue | None = None
     operation: str | None = None  # in words, from a trace
+    includes_before: bool = False  # that module's input was not read, so it may have made the value itself
 
 
 @dataclass(slots=True)

@@ -45,7 +45,7 @@ def test_gradients_that_cannot_be_read_open_a_gap(watch, outcome, caplog):
     optimizer.step()
     [incident] = outcome(monitor, [])["incidents"]
     assert incident["kind"] == "monitoring_gap"
-    assert "starting with weight: it is on meta, not in host memory" in incident["message"]
+    assert "starting with weight: it is on meta, which has no memory to read" in incident["message"]
     assert caplog.text.count("cannot read the gradient") == 1
 
 

@@ -13,9 +13,10 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compr
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 from torch.distributed.tensor import DTensor
 
+import accelerator
 import gradvitals
 import setups
-from cases import BLAMED, HEALTHY
+from cases import BLAMED, HEALTHY, ON_A_DEVICE
 from gradvitals import log
 
 GUILTY = 2
@@ -200,6 +201,15 @@ def partly_by_hand():
     return train(setup, "partly-by-hand", after_backward=reduce)
 
 
+def on_a_device():
+    with accelerator.using("simulated") as device:
+        for name in ON_A_DEVICE:
+            yield f"far-{name}", train(getattr(setups, name)(), f"far-{name}")
+            if name in BLAMED:
+                train(getattr(setups, name)(), f"nan-far-{name}", spoil=nan_in_backward)
+    assert not device.waits, device.waits
+
+
 def main(folder):
     dist.init_process_group("gloo")
     truths = {name: healthy(name) for name in HEALTHY}
@@ -209,6 +219,7 @@ def main(folder):
         truths[f"scaled-{name}"] = scaled(name, scaler("cpu"))
     truths |= {"odd-models": odd_models(), "experts": experts_by_hand()}
     truths |= {"joined": uneven_inputs(), "partly-by-hand": partly_by_hand()}
+    truths |= dict(on_a_device())
     gc.collect()
     assert not log.caught, log.caught
     if dist.get_rank() == 0:

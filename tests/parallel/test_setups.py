@@ -6,7 +6,7 @@ import socket
 
 import pytest
 
-from cases import BLAMED, HEALTHY
+from cases import BLAMED, HEALTHY, ON_A_DEVICE
 from processes import ROOT, torchrun
 
 pytestmark = pytest.mark.timeout(600)
@@ -44,7 +44,7 @@ def assert_exact(report, truth):
     assert not report["last_step"]["incomplete"]
 
 
-@pytest.mark.parametrize("setup", HEALTHY)
+@pytest.mark.parametrize("setup", [*HEALTHY, *(f"far-{name}" for name in ON_A_DEVICE)])
 def test_a_healthy_run_has_exact_figures_and_no_incident(truths, collector, setup):
     report, truth = collector.report(setup), truths[setup]
     assert_exact(report, truth)
@@ -88,7 +88,9 @@ def test_a_nan_in_one_ranks_forward_names_the_rank_and_the_module(incidents, set
     assert incidents(f"forward-{setup}", "step", "rank", "phase", "where") == [(3, GUILTY, "forward", "up")]
 
 
-@pytest.mark.parametrize("setup", [*BLAMED, "with-a-teacher"])
+@pytest.mark.parametrize(
+    "setup", [*BLAMED, "with-a-teacher", *(f"far-{name}" for name in ON_A_DEVICE if name in BLAMED)]
+)
 def test_a_nan_is_traced_to_the_rank_whose_own_gradient_had_it(incidents, setup):
     [(*found, message)] = incidents(f"nan-{setup}", "kind", "severity", "step", "rank", "phase", "message")
     assert found == ["non_finite", "critical", 3, GUILTY, "backward"]

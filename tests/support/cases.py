@@ -31,3 +31,4 @@ HEALTHY = [
     "PipelineZeroBubble",
     "PipelineAndFsdp2",
 ]
+ON_A_DEVICE = ["DdpNoSync", "DdpBucketViews", "Fsdp2", "Fsdp1", "SequenceParallel", "Pipeline"]

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import gradvitals
+from accelerator import DEVICES, using
 from curves import alerts, verdict
 from faults import FAULTS
 from healthy import HEALTHY, PRETRAINED, fine_tune
@@ -37,6 +38,18 @@ def test_a_fault_gives_its_one_incident_within_50_steps_and_again_in_replay(
     replayed = verdict(tmp_path, get(f"{collector.url}/api/recordings/{run}"))
     fields = "kind", "severity", "step", "where", "phase", "message"
     assert alerts(replayed, *fields) == alerts(collector.report(run), *fields)
+
+
+ON_A_DEVICE = "masked_row deep_in_forward bad_input float16_overflow dead_relu pinned_tanh replaced".split()  # noqa: SIM905
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", ON_A_DEVICE)
+def test_a_fault_on_a_device_gives_the_same_incident(incidents_of, name, device):
+    fault = FAULTS[name]
+    with using(device):
+        [incident] = [one for one in incidents_of(fault.make, (fault.step or 0) + 31) if one.severity != "info"]
+    assert (incident.kind, incident.where, incident.phase) == (fault.kind, fault.where, fault.phase), incident.message
 
 
 @pytest.mark.parametrize("name", ["dead_relu", "sigmoid_stack", "replaced", "pinned_tanh", "deep_in_forward"])

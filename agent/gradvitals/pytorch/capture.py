@@ -4,12 +4,13 @@ The reading is taken at the first of torch's clip functions, the scaler's step, 
 closure's first call). `edits` deals with a loop that changes its gradients before any of those.
 """
 
-import math
+import operator
 import threading
 import weakref
 from collections.abc import Callable
 from typing import Any
 
+from gradvitals.notes import read_number
 from gradvitals.pytorch import internals
 from gradvitals.pytorch.clips import Clip
 from gradvitals.pytorch.closures import watch_closure
@@ -17,18 +18,26 @@ from gradvitals.pytorch.edits import Edits, Shot
 from gradvitals.pytorch.evidence import OwnNorms, Scales, terms_of
 from gradvitals.pytorch.parameters import Parameters
 from gradvitals.pytorch.patches import enter
-from gradvitals.pytorch.probe import Glance, Probe, holds_values, is_cleared, is_replaced, look_at
+from gradvitals.pytorch.probe import Glance, Probe, holds_values, is_cleared, is_far, is_replaced, look_at
 from gradvitals.pytorch.reductions import Reductions
+from gradvitals.pytorch.reporter import Reporter
 from gradvitals.pytorch.sampler import Sampler, largest_rate
-from gradvitals.pytorch.step import Reporter, Step
+from gradvitals.pytorch.step import Step
 from gradvitals.pytorch.watch import Watch
 from gradvitals.stream import Stream
-from gradvitals_protocol.messages import EXCLUDED, Evidence, Facts
+from gradvitals_kernels.devices.ports import is_capturing
+from gradvitals_kernels.later import Later, Soon, known_or, when_known
+from gradvitals_protocol.messages import EXCLUDED, Facts
 
 _ALL_COMPILED = (
     "backward and the clip both run inside torch.compile, so the gradients are read only after clipping. Leave "
     "either one uncompiled."
 )
+_IN_A_GRAPH = (
+    "the optimizer's step is captured in a CUDA graph, whose replays go unchecked. Leave the step outside the graph, "
+    "or publish the gradients with `Agent`."
+)
+_MOST_CLIPS = 64  # that a step remembers
 
 
 class Capture:
@@ -44,6 +53,7 @@ class Capture:
         self._optimizer = weakref.ref(optimizer)
         self._thread = threading.get_ident()  # another thread's backward is another model's
         self._before_backward: Glance = []
+        self._held_values: Soon[bool] = False  # before this backward
         self._clip: Clip | None = None
         self._clip_thread = 0
         self._in_update = self._in_scaler_step = self._in_repeated_closure = False
@@ -77,8 +87,14 @@ class Capture:
         if self._in_repeated_closure or threading.get_ident() != self._thread:
             return
         glance = self._before_backward = self._probe.glance()
-        if self._step.glance is not None and glance != self._step.glance and is_cleared(glance):
-            self._discard()
+        if (step := self._step).glance is not None and glance != step.glance:
+            # On a device, a change in place may be a clearing or an edit. After a clip, it is taken for the first.
+            if is_cleared(glance) or (is_far(glance) and (step.late is not None or not step.backwards)):
+                self._discard()
+            elif is_far(glance):
+                step.loss.start_again_if(when_known(is_cleared, self._probe.with_values(glance)))
+        if not self._step.backwards:
+            self._held_values = any(glance) and when_known(holds_values, self._probe.with_values(glance))
         if self.parameters.orphans and not self._step.backwards:
             gradient = self.parameters.tensors[self.parameters.orphans[-1]].grad
             self._step.orphans_are_stale = gradient is not None and holds_values([look_at(gradient)])
@@ -94,7 +110,7 @@ class Capture:
         if in_fsdp or reduced or (glance != self._before_backward and any(glance)) or self._changed_since_clip():
             step.loss.add(root)
             if not step.backwards and not self._probe.is_on_orphans:
-                step.facts.stale = holds_values(self._before_backward)
+                step.stale = self._held_values
         else:  # another model's backward, unless it reached only gradients that the probe does not look at
             if any(glance):
                 step.loss.add(None)
@@ -105,7 +121,7 @@ class Capture:
 
     def after_stage_forward(self, schedule: Any, stage: Any) -> None:
         if stage.is_last and self.parameters.is_staged and (loss := internals.pipeline_loss(schedule)) is not None:
-            self._step.loss.add(loss)
+            self._step.loss.add(*loss)
 
     def after_stage(self, stage: Any) -> None:
         """A pipeline divides its gradients by the count of micro-batches, so its backward ends only here."""
@@ -122,23 +138,22 @@ class Capture:
     def before_unscale(self, optimizer: object, scaler: Any) -> None:
         if self._is_ours(optimizer) and not self._in_scaler_step:
             scale, _ = internals.scaler_state(scaler, optimizer)
-            self._step.facts.loss_scale = None if scale is None else self.stream.number("the loss scale", scale)
+            self._step.loss_scale = None if scale is None else read_number("the loss scale", scale, self.stream.once)
             self._look_for_edit()
 
     def after_unscale(self, optimizer: object) -> None:
         if self._is_ours(optimizer):
             self._step.unscaled = True
             if self._step.glance is not None:
-                self._step.glance = self._probe.glance()
+                self._remember(self._probe.glance())
 
     def before_clip_by_norm(self, parameters: list[Any], max_norm: Any, total_norm: Any) -> None:
         if clip := self._begin_clip(parameters):
-            clip.by_norm(max_norm, total_norm)
+            clip.by_norm(self.parameters, parameters, max_norm, total_norm)
 
     def before_clip_by_value(self, parameters: list[Any], clip_value: Any) -> None:
         if clip := self._begin_clip(parameters):
-            clip.by_value(clip_value)
-            self._step.clipped_by_value = True
+            clip.by_value(self.parameters, parameters, clip_value)
 
     def before_fsdp1_clip(self, wrapper: Any) -> None:
         self.before_clip_by_norm(list(wrapper.parameters()), None, None)
@@ -147,8 +162,8 @@ class Capture:
         if self._clip is not None and threading.get_ident() == self._clip_thread:
             clip, self._clip, self._step.glance = self._clip, None, self._probe.glance()
             self._step.versions = internals.gradient_versions(self.parameters.tensors)
-            self._step.clip_spread_nan |= clip.spreads_nan
-            clip.finish()
+            clip.look_at_witnesses(self.parameters)
+            self._step.clips = [*self._step.clips[-_MOST_CLIPS:], clip]
 
     def before_scaler_step(self, optimizer: object, scaler: Any) -> None:
         if self._is_ours(optimizer):
@@ -163,10 +178,13 @@ class Capture:
     def before_step(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not self.stream.is_live:
             return None
+        if is_capturing():
+            self.stream.give_notice(_IN_A_GRAPH)
+            return None
         # A fused optimizer is called even after an overflow, and skips by itself.
         found_inf = getattr(optimizer, "found_inf", None) if self._in_scaler_step else None
-        self._step.facts.skipped = found_inf is not None and bool(self.stream.number("found_inf", found_inf))
-        self._step.facts.learning_rate = largest_rate(optimizer, self.stream)
+        self._step.found_inf = None if found_inf is None else read_number("found_inf", found_inf, self.stream.once)
+        self._step.learning_rate = largest_rate(optimizer, self.stream)
         self._in_update = self._watch.in_update = True
         if (len(args) > 1 or kwargs) and (watched := watch_closure(args, kwargs, self._call_closure)):
             return watched
@@ -175,7 +193,7 @@ class Capture:
 
     def after_step(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if self._in_update:  # the hooks fire twice for a subclass that calls `super().step()`
-            self._commit(skipped=self._step.facts.skipped)
+            self._commit(skipped=bool(known_or(self._step.found_inf, None)))
 
     def after_scaler_step(self, optimizer: object) -> None:
         if self._in_scaler_step and self._is_ours(optimizer):
@@ -186,14 +204,11 @@ class Capture:
         step, note = self._step, self._watch.unused_note
         if not self.stream.is_live or step.is_spent:
             return
-        losses = step.loss.value(step.facts.loss_scale), note and note.loss
-        has_bad_loss = not all(math.isfinite(loss or 0) for loss in losses)
-        if self.has_gradient and (not self._read().reading.is_finite() or has_bad_loss):
-            self._commit(skipped=True)
-        elif has_bad_loss:  # it stopped before backward, so any gradients are the last step's
-            shot = self._read()
-            shot.reading = shot.reading.marked(range(len(shot.layout.names)), EXCLUDED)
-            self._commit(skipped=True)
+        if not self.has_gradient:
+            if note is None and step.loss.is_known() and not step.looks_bad:
+                return
+            step.late = self._blank_shot()  # it stopped before backward, so any gradients are the last step's
+        self._commit(skipped=True, only_if_bad=True)
 
     # Reading.
 
@@ -216,15 +231,21 @@ class Capture:
         """Backward has ended, and whatever was read before it is out of date."""
         step = self._step
         step.backwards += 1
-        step.glance, step.early, step.late, step.reduced = glance, None, None, reduced
+        step.early, step.late, step.applied, step.versions, step.reduced = None, None, None, None, reduced
         step.edited = step.replaced = step.unscaled = step.is_spent = False
-        step.versions, step.facts.clip_factor = None, None
-        step.facts.edited |= step.facts.clipped  # what a clip took from an earlier backward cannot be read back
+        if step.clips:
+            step.overtaken_clips, step.clips = (step.overtaken_clips + step.clips)[-_MOST_CLIPS:], []
         self._reporter.has_seen_gradient = True
         # A loop may clear a bad gradient, and skip the step, before any other event.
-        step.probe_was_bad = self._probe.sees_non_finite(glance)
+        step.probe_was_bad = self._probe.sees_non_finite(self._remember(glance))
         if (step.looks_bad or self._edits.wants_reading(step.backwards)) and not self.parameters.has_copies:
             step.early = self._shoot()
+
+    def _remember(self, glance: Glance) -> Soon[Glance]:
+        """For `_look_for_edit`. Returns it with its values."""
+        full = self._probe.with_values(glance)
+        self._step.glance, self._step.far_glance = glance, full if isinstance(full, Later) else None
+        return full
 
     def _call_closure(self, calls: int, closure: Callable[[], Any]) -> Any:
         """A line search calls the closure again at trial weights. The first call's gradient is the step's."""
@@ -246,25 +267,19 @@ class Capture:
         if step.late is not None and is_replaced(step.glance or [], self._probe.glance()):
             self._discard()  # a loop that assigns its gradients did not step on the last ones
         self._clip_thread = threading.get_ident()
-        self._clip = Clip(self.parameters, clipped, self._read().reading, self._step.facts)
+        self._clip = Clip(self._read())
         return self._clip
 
     def _read_for_update(self) -> None:
-        """An edit since the clip changes no figure, unless it put a NaN in or took one out."""
         step = self._step
         if step.late is None:
             self._read()
         elif (
             (step.glance is not None and self._probe.glance() != step.glance)
             or self._changed_since_clip()
-            or step.clip_spread_nan
-            or (step.clipped_by_value and not step.late.reading.is_finite())
+            or any(clip.spreads_nan for clip in step.clips)
         ):
-            applied, step.facts.clip_factor = self._shoot(), None
-            if applied.reading.is_finite():
-                step.facts.repaired = not step.late.reading.is_finite()
-            elif step.late.reading.is_finite():
-                step.early, step.late = None, applied
+            step.applied = self._shoot()
 
     def _read(self) -> Shot:
         step = self._step
@@ -277,18 +292,24 @@ class Capture:
                 step.facts.edited = True
                 self.stream.give_notice(_ALL_COMPILED)
             if self._scales:  # before the update, when no rank can still be gathering its weights
-                step.evidence = Evidence()
-                self._scales.weigh(self.parameters, step.facts.step, step.evidence)
+                step.evidence = self._scales.weigh(self.parameters, step.facts.step)
         return step.late
 
     def _look_for_edit(self) -> None:
         step = self._step
-        if step.late is None and step.glance is not None and (glance := self._probe.glance()) != step.glance:
-            step.is_spent &= is_cleared(glance)
-            if step.backwards and not self.parameters.has_copies:
+        if step.late is not None or step.glance is None:
+            return
+        glance, far_glance, step.far_glance = self._probe.glance(), step.far_glance, None
+        can_tell = step.backwards and not self.parameters.has_copies
+        if glance != step.glance:
+            step.is_spent &= is_cleared(glance) or (is_far(glance) and not is_replaced(step.glance, glance))
+            if can_tell:
                 step.edited = self._edits.loop_edits = True
                 step.replaced |= is_replaced(step.glance, glance)
             step.glance = glance
+        elif can_tell and far_glance is not None:  # an edit through `.data` shows only in the values
+            differs = when_known(operator.ne, far_glance, self._probe.with_values(glance))
+            step.edited = when_known(operator.or_, step.edited, differs)
 
     def _shoot(self) -> Shot:
         spans, frozen = self.parameters.locate_gradients(
@@ -297,6 +318,11 @@ class Capture:
         layout = self.parameters.layout
         terms = terms_of(self.parameters) if self.parameters.has_terms else []
         return Shot(layout, self.stream.read(spans, layout.names, frozen), not self._step.unscaled, terms)
+
+    def _blank_shot(self) -> Shot:
+        shot = self._shoot()
+        shot.mark(range(len(shot.layout.names)), EXCLUDED)
+        return shot
 
     # Committing.
 
@@ -307,11 +333,14 @@ class Capture:
         if self._scales and step.late is not None:
             is_skip = step.reduced or not self.parameters.ddps
         elif self._scales:
-            is_skip = alone and step.reduced and bool(self.parameters.ddps) and step.probe_was_bad
+            is_skip = alone and step.reduced and bool(self.parameters.ddps) and known_or(step.probe_was_bad, False)
         elif step.late is not None:
-            is_skip = alone or not step.late.reading.is_finite()
+            is_skip = alone or step.late.looks_bad
         else:
             is_skip = alone and step.looks_bad
+        if is_skip and not (step.late or step.early or self.parameters.has_copies):  # it was known too late to be read
+            self._edits.cross_check_next()
+            step.late = self._blank_shot()
         if is_skip and (shot := step.late or step.early):
             step.late = shot
             self._commit(skipped=True)
@@ -319,26 +348,28 @@ class Capture:
             self._step = Step(Facts(step.facts.step, discarded=step.facts.discarded + alone * step.backwards))
             self.own.take()
 
-    def _commit(self, *, skipped: bool) -> None:
+    def _commit(self, *, skipped: bool, only_if_bad: bool = False) -> None:
         step = self._step
         try:
             if not step.is_spent:
                 step.facts.skipped = skipped
-                reading = self._read().reading
-                if step.facts.learning_rate is None:
-                    step.facts.learning_rate = largest_rate(self._optimizer(), self.stream)
+                shot = self._read()
+                if step.learning_rate is None:
+                    step.learning_rate = largest_rate(self._optimizer(), self.stream)
                 # Distributed checkpointing takes such a step to make the optimizer's state.
-                is_idle = not (step.backwards or skipped) and step.facts.learning_rate == 0
-                step.is_spent = is_idle and reading.summaries.total().norm == 0
+                is_idle = not (step.backwards or skipped) and step.learning_rate == 0
+                step.is_spent = is_idle and (isinstance(shot.soon, Later) or shot.reading.summaries.total().norm == 0)
             if not step.is_spent:
                 step.facts.has_rival = 0 < step.backwards < self._watch.backwards - self.stepped_at
-                self._reporter.report(step, self._watch.take_note(self), self._watch.backwards > self.stepped_at)
+                note, after_backward = self._watch.take_note(self), self._watch.backwards > self.stepped_at
+                self._reporter.report(step, note, after_backward, only_if_bad=only_if_bad)
         except BaseException as error:
             self.stream.lose_step("error", repr(error))
             raise
         finally:
             self._edits.end_step(step.backwards)
-            self._watch.stepped()
+            if not only_if_bad:
+                self._watch.stepped()
             self._step, self._thread = Step(Facts(step.facts.step + (not step.is_spent))), threading.get_ident()
             self._in_update = self._in_scaler_step = self._watch.in_update = False
             self.stepped_at, self._clip = self._watch.backwards, None

@@ -5,12 +5,14 @@ read at the end of backward.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from gradvitals.reading import Reading
 from gradvitals_kernels.formats import ABS_MAX, MEAN, NORM, STD, Table
+from gradvitals_kernels.later import Soon, is_known, value_of, when_known
 from gradvitals_protocol.messages import Facts, Layout
 
 _CROSS_CHECK_EVERY = 256
@@ -22,9 +24,21 @@ _FIRST_MEMORY_STEPS = 16
 @dataclass(slots=True)
 class Shot:
     layout: Layout
-    reading: Reading
+    soon: Soon[Reading]
     scaled: bool  # taken before any unscaling
-    terms: list[bytes] = field(default_factory=list)
+    terms: list[Soon[bytes]] = field(default_factory=list)
+
+    @property
+    def reading(self) -> Reading:
+        return value_of(self.soon)
+
+    @property
+    def looks_bad(self) -> bool:
+        """As far as is known."""
+        return is_known(self.soon) and not self.reading.is_finite()
+
+    def mark(self, positions: Sequence[int], state: int, because: str | None = None) -> None:
+        self.soon = when_known(Reading.marked, self.soon, positions, state, because)
 
 
 class Edits:
@@ -37,6 +51,9 @@ class Edits:
 
     def wants_reading(self, backwards: int) -> bool:
         return (self.loop_edits or self._steps_done >= self._next_cross_check) and backwards >= self._fewest_backwards
+
+    def cross_check_next(self) -> None:
+        self._next_cross_check = 0
 
     def end_step(self, backwards: int) -> None:
         self._steps_done += 1

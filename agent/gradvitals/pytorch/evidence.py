@@ -2,6 +2,7 @@
 
 import math
 import zlib
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -11,6 +12,8 @@ from gradvitals.pytorch.internals import backward_id
 from gradvitals.pytorch.parameters import Parameters
 from gradvitals_kernels.activations import view_of
 from gradvitals_kernels.arrays import as_numpy
+from gradvitals_kernels.devices import ports, sampling
+from gradvitals_kernels.later import Soon, is_known, value_of, when_known
 from gradvitals_kernels.spans import locate
 from gradvitals_kernels.summary import load_kernels, summarize_spans
 from gradvitals_protocol.limits import MAX_REDUCTIONS, MAX_TERM_BYTES
@@ -24,11 +27,12 @@ class OwnNorms:
     """The norm of this rank's gradient before each reduction. It keeps no parameter, since their hooks keep it."""
 
     def __init__(self) -> None:
-        self.norms: list[float] = []
+        self._norms: list[Soon[float]] = []
         self.group = 0
         self.is_begun = False  # by a forward of DDP
         self.per_step = 1  # reductions, in the last step that had any
         self._squares: float | None = None  # of the reduction under way
+        self._far_norms: ports.Basket | None = None  # its part on a device
         self._unreadable = False
         self._pending: dict[int, Any] = {}
         self._flushing_in = -1  # the backward whose end will flush them
@@ -38,24 +42,32 @@ class OwnNorms:
         self._armed = False
 
     def add(self, gradients: list[Any], group: int) -> None:
+        if ports.is_capturing():
+            return
         spans = locate(gradients)
         self._unreadable |= bool(spans.errors)
-        norm = summarize_spans(spans).total().norm
+        if spans.remote:
+            far, spans.remote, self._far_norms = list(spans.remote.values()), {}, self._far_norms or ports.Basket()
+            sampling.add_norms(far, self._far_norms)
+        norm = value_of(summarize_spans(spans)).total().norm
         self._squares, self.group = (self._squares or 0.0) + norm * norm, group
 
     def end_reduction(self) -> bool:
         """Returns whether there was one."""
         squares, self._squares, self.is_begun = self._squares, None, self.is_begun and self._squares is None
+        far, self._far_norms = self._far_norms, None
         if squares is not None and not self._unreadable:
-            last = self.norms.pop() if len(self.norms) == MAX_REDUCTIONS else 0.0
-            self.norms.append(math.sqrt(squares + last * last))
+            self._norms.append(when_known(_norm_of, squares, far.send() if far else ()))
+            if len(self._norms) > 2 * MAX_REDUCTIONS and is_known(self._norms[2 * MAX_REDUCTIONS - 1]):
+                self._norms[: 2 * MAX_REDUCTIONS] = _within_limit(*map(value_of, self._norms[: 2 * MAX_REDUCTIONS]))
         return squares is not None
 
-    def take(self) -> list[float]:
+    def take(self) -> Soon[list[float]]:
         self.end_reduction()
-        norms, self.norms = self.norms, []
-        self.per_step = len(norms) or self.per_step
-        return norms
+        if not (norms := self._norms):
+            return []
+        self._norms, self.per_step = [], min(len(norms), MAX_REDUCTIONS)
+        return when_known(_within_limit, *norms)
 
     # DDP reduces from hooks in C++, so only a hook on each parameter comes before it.
 
@@ -117,6 +129,16 @@ class OwnNorms:
 internals.skip_code(OwnNorms._read_later.__code__)
 
 
+def _norm_of(squares: float, norms: Iterable[float]) -> float:
+    return math.sqrt(squares + sum(norm * norm for norm in norms))
+
+
+def _within_limit(*norms: float) -> list[float]:
+    """The last one stands for any that are past the limit."""
+    last = MAX_REDUCTIONS - 1
+    return [*norms[:last], _norm_of(0, norms[last:])] if len(norms) > MAX_REDUCTIONS else list(norms)
+
+
 class Scales:
     """Weighs a share of the replicated weights at each step. A name's turn depends only on the name and the step."""
 
@@ -125,7 +147,7 @@ class Scales:
         self._layout: Layout | None = None
         self._turns: list[list[int]] = []
 
-    def weigh(self, parameters: Parameters, step: int, evidence: Evidence) -> None:
+    def weigh(self, parameters: Parameters, step: int) -> Soon[Evidence]:
         if self._layout is not (layout := parameters.layout):
             self._layout, self._turns = layout, [[] for _ in range(WEIGHT_ROTATION_STEPS)]
             for position, (name, place) in enumerate(zip(layout.names, layout.placements, strict=True)):
@@ -137,19 +159,28 @@ class Scales:
             if parameters.tensors[position].requires_grad and layout.shapes[position] is not None
         ]
         spans = locate(map(parameters.weights_at, due))
+        summaries = summarize_spans(spans)
         read = sorted(set(range(len(due))) - set(spans.absent) - spans.errors.keys())
-        evidence.weighed, evidence.weights = [due[i] for i in read], summarize_spans(spans).table[read].tobytes()
+        weighed = [due[i] for i in read]
+        return when_known(lambda found: Evidence(weighed=weighed, weights=found.table[read].tobytes()), summaries)
 
 
-def terms_of(parameters: Parameters) -> list[bytes]:
+def terms_of(parameters: Parameters) -> list[Soon[bytes]]:
     """The values of the gradients that are sums still to be made: no summary of the terms gives the sum's norm."""
-    terms, room = [], MAX_TERM_BYTES
+    terms: list[Soon[bytes]] = []
+    room = MAX_TERM_BYTES
     for position in [i for i, place in enumerate(parameters.layout.placements) if place.terms > 1]:
         values = parameters.gradient_at(position)
-        fits = values is not None and values.is_cpu and values.is_floating_point() and 8 * values.numel() <= room
+        fits = values is not None and values.is_floating_point() and 8 * values.numel() <= room
         if fits and (weight := placements.weight_of_term(parameters.tensors[position].grad)):
-            terms.append(as_numpy(values.detach().to(torch.float64) * weight).tobytes())
+            with ports.unnoticed():
+                fetched = as_numpy(values.detach().double()) if values.is_cpu else ports.send_floats(values)
+            terms.append(when_known(_weighted, fetched, weight))
+            room -= 8 * values.numel()
         else:
             terms.append(b"")
-        room -= len(terms[-1])
     return terms
+
+
+def _weighted(values: Any, weight: float) -> bytes:
+    return bytes((values.astype(float) * weight).tobytes())

@@ -11,13 +11,16 @@ from torch import Tensor, is_grad_enabled
 from gradvitals.activity import clock
 from gradvitals.outlines import Modules
 from gradvitals.pytorch import origins
+from gradvitals.pytorch.far_sentinel import FarSentinel, FindOrigin
 from gradvitals.pytorch.grading import plain, tensors_in
 from gradvitals.pytorch.internals import backward_id, is_compiled, is_tracing, sequence_number, skip_code, version_of
 from gradvitals.pytorch.measuring import Measuring
 from gradvitals.pytorch.taps import Began, Tap
 from gradvitals.pytorch.trace import Culprit
 from gradvitals_kernels.activations import Activation, load_sampling, view_of
+from gradvitals_kernels.devices.ports import is_capturing
 from gradvitals_kernels.formats import FINITE, GLANCED
+from gradvitals_kernels.later import Soon
 from gradvitals_protocol.limits import MAX_MODULES
 from gradvitals_protocol.messages import Origin
 from gradvitals_protocol.text import clean_name
@@ -38,7 +41,7 @@ class Forward:
         self._trail: deque[origins.Call] = deque(maxlen=_TRAIL_CALLS)
         self._unit_dim = -1
         self._has_new_places = self._has_new_modules = self._has_compiled = False
-        self.measuring = Measuring()
+        self.measuring, self._far = Measuring(), FarSentinel()
         self._saw_compiled = False
         self.origin: Origin | None = None
         self._first_bad: Tap | None = None
@@ -83,6 +86,10 @@ class Forward:
             self._trail.append((tap, began[0], next(clock), None, 0, False, None))
             return
         reference, version, trail = ref(output), version_of(output), self._trail
+        if not output.is_cpu:
+            if is_capturing():
+                return
+            self._far.see(tap, began[0], next(clock), output, unit_dim, (args, kwargs))
         if self.measuring.measured is not None or tap.meters[0].wants_every_step:
             self.measuring.see(tap, output, unit_dim)
         if trail and (last := trail[-1])[3] is reference and last[4] == version:  # as a container hands it on
@@ -120,6 +127,7 @@ class Forward:
             self.origin, self._first_bad, self._found = *origins.trace_back(list(self._trail), None), FINITE
         self._has_run_backward = True
         self.measuring.end_pass()
+        self._far.end_pass()
         self._trail.clear()
         if self._has_new_places:
             self._has_new_places = False
@@ -136,14 +144,21 @@ class Forward:
             self.origin.operation = self.origin.operation or clean_name(culprit.detail)
         self._extents.clear()
 
-    def end_step(self, *, was_finite: bool) -> None:
+    def end_step(self) -> FindOrigin | None:
         """The origin stays for any other optimizer that steps on the same backward."""
-        if self.origin is not None:
-            if was_finite and self._first_bad is not None and self._has_run_backward:
-                self._first_bad.harmless_grade = max(self._first_bad.harmless_grade, self._found)
-            self._is_told = True
+        find_far = self._far.end_step()
+        if (origin := self.origin) is None:
+            return find_far
+        tap, found, self._is_told = self._first_bad if self._has_run_backward else None, self._found, True
 
-    def end_sample(self) -> tuple[dict[str, Activation], str | None]:
+        def find(loss_is_bad: bool, gradient_is_bad: bool) -> Origin:
+            if tap is not None and not (loss_is_bad or gradient_is_bad):
+                tap.harmless_grade = max(tap.harmless_grade, found)
+            return origin
+
+        return find
+
+    def end_sample(self) -> tuple[dict[str, Soon[Activation]], str | None]:
         """Also says why any output could not be read."""
         measured, saw_compiled, self._saw_compiled = self.measuring.end_sample(), self._saw_compiled, False
         is_unseen = self._has_run_backward and self._taps and not any(tap.place for tap in self._taps.values())

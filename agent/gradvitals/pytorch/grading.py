@@ -9,6 +9,7 @@ from torch import Tensor
 from gradvitals.pytorch import internals
 from gradvitals_kernels.activations import load_sampling, view_of
 from gradvitals_kernels.formats import FINITE, HAS_INF, HAS_NAN
+from gradvitals_kernels.later import wait_for
 from gradvitals_kernels.spans import locate
 from gradvitals_kernels.summary import summarize_spans
 
@@ -25,10 +26,10 @@ def grade(value: Any, *, may_wait: bool = False) -> int:
         return FINITE
     if view := view_of(tensor):
         return load_sampling().grade_all(*view[:3])  # type: ignore[no-any-return]
-    if not (tensor.is_floating_point() or tensor.is_complex()) or tensor.is_meta:
+    if not (tensor.is_floating_point() or tensor.is_complex()) or not (tensor.is_cpu or may_wait):
         return FINITE
     with internals.no_dispatch_modes():
-        found = summarize_spans(locate([tensor.detach().cpu() if may_wait else tensor]))[0]
+        found = wait_for(summarize_spans(locate([tensor])))[0]
     return HAS_NAN if found.nan_count else HAS_INF if found.inf_count else FINITE
 
 

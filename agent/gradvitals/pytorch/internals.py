@@ -28,6 +28,7 @@ TARGETS = {
     "torch.nn.utils:clip_grad_value_": "clip by value",
     "torch.amp:GradScaler.unscale_": "unscale",
     "torch.amp:GradScaler.step": "scaler step",
+    "torch.cuda:CUDAGraph.replay": "graph replay",
 }
 FORWARD_TARGETS = {"torch.nn:Module._compiled_call_impl": "module call"}
 PARALLEL_TARGETS = {
@@ -195,12 +196,11 @@ def will_reduce(ddp: Any, *, in_pipeline: bool, begun: bool) -> bool:
     return bool(prepared and not ddp._use_python_reducer)
 
 
-def pipeline_loss(schedule: Any) -> Tensor | None:
-    """The last stage's newest loss, weighted as its gradient will be. None in an evaluation."""
+def pipeline_loss(schedule: Any) -> tuple[Tensor, float] | None:
+    """The last stage's newest loss, and the weight that its gradient will have. None in an evaluation."""
     if not (schedule._has_backward and schedule._internal_losses):
         return None
-    loss: Tensor = schedule._internal_losses[-1].detach()
-    return loss.double() / schedule._n_microbatches if schedule.scale_grads and loss.is_cpu else loss
+    return schedule._internal_losses[-1].detach(), 1 / schedule._n_microbatches if schedule.scale_grads else 1.0
 
 
 def fsdp2_stand_ins(module: Any) -> Iterator[tuple[Tensor, Tensor]]:

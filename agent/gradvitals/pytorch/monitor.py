@@ -19,6 +19,7 @@ from gradvitals.pytorch.parameters import Parameters
 from gradvitals.pytorch.watch import Watch
 from gradvitals.settings import DEFAULT_OUTBOX_BYTES, Endpoints, Globs, Payload, Settings, whole_number
 from gradvitals.stream import Stream
+from gradvitals_kernels.summary import prepare_devices
 from gradvitals_protocol.limits import MAX_STEP
 from gradvitals_protocol.text import check_run_name, clean_name
 
@@ -46,6 +47,7 @@ class Monitor(Client):
             raise ValueError(
                 f"include={list(settings.include)} and exclude={list(settings.exclude)} leave no parameter"
             )
+        prepare_devices(tensor for parameters in tracked for tensor in parameters.tensors)
         identity = {"code": _script_digest(), "framework": clean_name(f"torch {torch.__version__}")}
         super().__init__([Stream(replace(settings, run=name), collector_of=settings.run, **identity) for name in names])
 

@@ -1,7 +1,7 @@
 """Works out where forward first went bad, from the outputs of the last few modules. It runs only once one is bad."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -28,38 +28,61 @@ def has_bad_input(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     return any(found and not (i and is_mask(tensor, found)) for i, (tensor, found) in enumerate(graded))
 
 
+class Suspect(NamedTuple):
+    """Of the first call whose output is bad."""
+
+    has_bad_input: bool  # or may have
+    is_scalar: bool
+    overflowed: bool
+    has_bad_weights: bool
+
+
 def trace_back(trail: Sequence[Call], bad_input: bool | None) -> tuple[Origin, Tap | None]:
     """The origin, and the first module with a bad output. That of the last call is bad, unless `bad_input` is None:
     then it is the loss, which follows them all.
     """
     states = [_is_clean(call) for call in trail]
-    first = states.index(False) if False in states else len(trail)
-    clean = next((i for i in reversed(range(first)) if states[i]), -1)
-    after = trail[clean][0].name if clean >= 0 else None
-    unknown = [call[0].name for call in trail[clean + 1 : first]]
-    if first == len(trail):
-        return Origin("forward", next(filter(None, unknown), None), after, clue=Clue.LOSS), None
-
-    tap, began, _, output, _, _, fed = trail[first]
+    if False not in states:
+        return place(trail, states, None), None
+    tap, _, _, output, _, _, fed = trail[first := states.index(False)]
     if first < len(trail) - 1 or bad_input is None:
         bad_input = (given := fed and fed()) is None or grade(given) != FINITE
     tensor, module = output and output(), tap.module()
     assert tensor is not None
-    if first and trail[first - 1][2] > began:  # it ran other modules
-        if not unknown and tensor.numel() == 1 and not tap.name:
-            return Origin("forward", None, after, clue=Clue.LOSS), tap
+    overflowed = tensor.dtype is torch.float16 and grade(tensor) == HAS_INF
+    is_alone = not (bad_input or _ran_others(trail, first))
+    bad_weights = is_alone and module is not None and any(map(grade, module.parameters()))
+    return place(trail, states, Suspect(bad_input, tensor.numel() == 1, overflowed, bad_weights)), tap
+
+
+def place(trail: Sequence[tuple[Any, ...]], states: Sequence[bool | None], suspect: Suspect | None) -> Origin:
+    """Each call begins as a `Call` does, and its state says whether its output was clean. No suspect: none was bad."""
+    first = len(trail) if suspect is None else states.index(False)
+    clean = next((i for i in reversed(range(first)) if states[i]), -1)
+    after = trail[clean][0].name if clean >= 0 else None
+    unknown = [call[0].name for call in trail[clean + 1 : first]]
+    if suspect is None:
+        return Origin("forward", next(filter(None, unknown), None), after, clue=Clue.LOSS)
+    tap: Tap = trail[first][0]
+    if _ran_others(trail, first):
+        if not unknown and suspect.is_scalar and not tap.name:
+            return Origin("forward", None, after, clue=Clue.LOSS)
         origin = Origin("forward", next(iter(unknown), tap.name) or None, after, tap.name)
-    elif bad_input:
+    elif suspect.has_bad_input:
         where = unknown[0] if unknown else (after and common_module([after, tap.name])) or tap.name
         origin = Origin("forward", where or None, after, tap.name, Clue.INPUT if not first else None)
     else:
-        bad_weights = module is not None and any(map(grade, module.parameters()))
-        origin = Origin("forward", tap.name or None, clue=Clue.WEIGHTS if bad_weights else None)
-    if origin.clue is None and tensor.dtype is torch.float16 and grade(tensor) == HAS_INF:
+        origin = Origin("forward", tap.name or None, clue=Clue.WEIGHTS if suspect.has_bad_weights else None)
+    names = f"{type(tap.module()).__name__} {origin.where}".lower()
+    if origin.clue is None and suspect.overflowed:
         origin.clue = Clue.OVERFLOW
-    elif origin.clue is None and any(word in f"{type(module).__name__} {origin.where}".lower() for word in _MASKED):
+    elif origin.clue is None and any(word in names for word in _MASKED):
         origin.clue = Clue.ATTENTION
-    return origin, tap
+    return origin
+
+
+def _ran_others(trail: Sequence[tuple[Any, ...]], index: int) -> bool:
+    return bool(index and trail[index - 1][2] > trail[index][1])
 
 
 def check_model_input(origin: Origin, fed: object, args: Sequence[Any], kwargs: dict[str, Any]) -> None:

@@ -62,6 +62,11 @@ class Parameters:
             self._wrappers.add(wrapper)
             self._rescan(model)
 
+    @property
+    def lengths(self) -> list[int]:
+        """Of what this rank holds of each gradient, when it was last seen."""
+        return self._forms[0]
+
     def is_inside(self, ddp: Any) -> bool:
         return any(ours() is ddp for ours in self.ddps)
 

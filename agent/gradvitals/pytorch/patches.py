@@ -19,6 +19,7 @@ from gradvitals.log import swallow
 from gradvitals.pytorch import internals, taps
 from gradvitals.pytorch.internals import backward_id, is_near_compiler, skip_code
 from gradvitals.stream import Stream
+from gradvitals_kernels.devices.ports import is_capturing
 
 Call = Callable[..., Any]
 F = TypeVar("F", bound=Call)
@@ -62,6 +63,8 @@ def _tell(event: str, *arguments: Any) -> None:
     """As `enter`, for each listener."""
     if is_near_compiler():
         _tell_uncompiled(event, *arguments)
+        return
+    if is_capturing():  # nothing is being computed
         return
     began_s = perf_counter()
     for reference, method in _handlers.get(event, ()):
@@ -169,6 +172,7 @@ _WRAPPERS: dict[str, Callable[[Call], Call]] = {
     "clip by value": _wrap_clip_by_value,
     "unscale": _wrap_scaler("before_unscale", "after_unscale"),
     "scaler step": _wrap_scaler("before_scaler_step", "after_scaler_step"),
+    "graph replay": _around("before_replay", None, told=0),
     "wrapper made": _around(None, "meet_wrapper"),
     "wrapper used": _around("meet_wrapper", None),
     "DDP forward": _around("before_ddp_forward", None),

@@ -6,12 +6,14 @@ from typing import Any
 
 import torch
 
+from gradvitals.notes import Number, read_number
 from gradvitals.outlines import Outliner
 from gradvitals.pytorch.edits import Shot
 from gradvitals.pytorch.forward import Forward
 from gradvitals.pytorch.parameters import Parameters
 from gradvitals.pytorch.weights import Weights
 from gradvitals.stream import Stream
+from gradvitals_kernels.later import known_or, value_of, when_known
 from gradvitals_protocol.messages import Facts, Layout, Sample
 
 SAMPLE_EVERY_STEPS = 10
@@ -27,47 +29,55 @@ class Sampler:
         self._is_first, self._has_sampled = is_first, False
         self._weights, self._outliner = Weights(parameters), Outliner()
 
-    def end_step(self, shot: Shot, facts: Facts) -> tuple[Layout, Sample | None]:
-        forward, parameters, sample, measured = self._forward, self._parameters, None, None
-        if (origin := forward.origin) is not None:
-            facts.origin = origin
-            forward.end_step(was_finite=math.isfinite(facts.loss or 0) and shot.reading.is_finite())
-        phase = facts.step % SAMPLE_EVERY_STEPS
+    def end_step(self, facts: Facts) -> Callable[[Shot], tuple[Layout, Sample | None]]:
+        """Reads the model now. The function that it returns is for when the step's figures are known."""
+        forward, parameters, sample, measured, add_weights = self._forward, self._parameters, None, None, None
+        find_origin, phase = forward.end_step(), facts.step % SAMPLE_EVERY_STEPS
         if phase == 0 or not self._has_sampled:
-            sample, self._has_sampled = self._sample_weights(shot, facts), True
+            sample, parameters.untied, self._has_sampled = Sample(untied=parameters.untied), [], True
+            add_weights = self._sample_weights(sample, facts)
             if self._is_first:
                 measured, sample.unseen_because = forward.end_sample()
             forward.update_modules()
-        layout = self._outliner.outline(shot.layout, forward.modules, parameters.ties)
-        if sample and measured:
-            self._outliner.fill(sample, measured)
         if phase == SAMPLE_EVERY_STEPS - 1:
             self._weights.before_update(facts.step + 1)
             if self._is_first:
                 forward.measuring.begin_sample()
-        return layout, sample
+        weighed, modules, ties = parameters.layout, forward.modules, parameters.ties
 
-    def _sample_weights(self, shot: Shot, facts: Facts) -> Sample:
-        parameters, optimizer = self._parameters, self._optimizer()
-        sample, parameters.untied = Sample(untied=parameters.untied), []
-        if optimizer is not None:
-            epsilon = optimizer.defaults.get("eps")
-            sample.epsilon = epsilon if type(epsilon) is float and epsilon > 0 else None
-            if not facts.skipped and shot.layout is parameters.layout:
-                idle = (group for group in optimizer.param_groups if _rate_of(group, self._stream) == 0)
-                self._weights.after_update(sample, facts.step, [p for group in idle for p in group["params"]])
-        return sample
+        def finish(shot: Shot) -> tuple[Layout, Sample | None]:
+            if find_origin is not None:
+                facts.origin = find_origin(not math.isfinite(facts.loss or 0), not shot.reading.is_finite())
+            layout = self._outliner.outline(shot.layout, modules, ties)
+            if add_weights and not facts.skipped and shot.layout is weighed:
+                add_weights()
+            if sample and measured:
+                self._outliner.fill(sample, {name: value_of(figures) for name, figures in measured.items()})
+            return layout, sample
+
+        return finish
+
+    def _sample_weights(self, sample: Sample, facts: Facts) -> Callable[[], None] | None:
+        if (optimizer := self._optimizer()) is None:
+            return None
+        epsilon = optimizer.defaults.get("eps")
+        sample.epsilon = epsilon if type(epsilon) is float and epsilon > 0 else None
+        if facts.skipped:
+            return None
+        idle = (group for group in optimizer.param_groups if known_or(_rate_of(group, self._stream), None) == 0)
+        return self._weights.after_update(sample, facts.step, [p for group in idle for p in group["params"]])
 
 
-def _rate_of(group: dict[str, Any], stream: Stream) -> float | None:
+def _rate_of(group: dict[str, Any], stream: Stream) -> Number:
     if type(rate := group.get("lr")) is float:
         return rate
-    return stream.number("the learning rate", rate) if isinstance(rate, int | float | torch.Tensor) else None
+    return read_number("the learning rate", rate, stream.once) if isinstance(rate, int | float | torch.Tensor) else None
 
 
-def largest_rate(optimizer: Any, stream: Stream) -> float | None:
-    largest = None
-    for group in () if optimizer is None else optimizer.param_groups:
-        if (rate := _rate_of(group, stream)) is not None and (largest is None or rate > largest):
-            largest = rate
-    return largest
+def largest_rate(optimizer: Any, stream: Stream) -> Number:
+    rates = [_rate_of(group, stream) for group in (() if optimizer is None else optimizer.param_groups)]
+    return rates[0] if len(rates) == 1 else when_known(_largest, *rates)
+
+
+def _largest(*rates: float | None) -> float | None:
+    return max((rate for rate in rates if rate is not None), default=None)

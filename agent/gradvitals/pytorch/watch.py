@@ -5,13 +5,15 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from gradvitals.activity import clock
+from gradvitals.notes import Note
 from gradvitals.pytorch import internals
 from gradvitals.pytorch.forward import Forward
 from gradvitals.pytorch.grading import tensors_in
-from gradvitals.pytorch.probe import look_at
+from gradvitals.pytorch.probe import look_at, with_values
 from gradvitals.pytorch.trace import Culprit, Trace
 from gradvitals.stream import Stream
-from gradvitals_protocol.messages import Facts
+from gradvitals_kernels.later import Soon, is_known, value_of, when_known
 
 if TYPE_CHECKING:
     from gradvitals.pytorch.capture import Capture
@@ -33,7 +35,7 @@ class Watch:
         self.backwards = 0  # of any model, since `attach`
         self.in_update = False
         self._model = weakref.ref(model)
-        self._note: Facts | None = None
+        self._note: Note | None = None
         self._note_used_by: set[int] = set()
         self._last_step_at, self._most_backwards = 0, 1
         self._next_look = 2
@@ -44,8 +46,8 @@ class Watch:
 
     def note(self, loss: Any, batch: object, skipped: bool, loss_scale: Any) -> None:
         if self._note is None or self._note_used_by:
-            self._note, self._note_used_by = Facts(0), set()
-        self.stream.describe(self._note, loss, loss_scale, batch)
+            self._note, self._note_used_by = Note(), set()
+        self._note.add(loss, loss_scale, batch, self.stream.once)
         captures = list(self.captures)
         for capture in captures:
             capture.noted()
@@ -57,10 +59,10 @@ class Watch:
                     capture.skip()
 
     @property
-    def unused_note(self) -> Facts | None:
+    def unused_note(self) -> Note | None:
         return None if self._note_used_by else self._note
 
-    def take_note(self, capture: "Capture") -> Facts | None:
+    def take_note(self, capture: "Capture") -> Note | None:
         """A note is for the next optimizer to step, and for any other that steps before the next backward."""
         if self._note is None or id(capture) in self._note_used_by:
             return None
@@ -82,6 +84,10 @@ class Watch:
                 self._trace = Trace(root)
                 self._trace.arm()
 
+    def before_replay(self) -> None:
+        """A loop that only replays a CUDA graph has not stalled."""
+        next(clock)
+
     def _end_trace(self) -> Culprit | None:
         trace, self._trace = self._trace, None
         return trace.disarm() if trace else None
@@ -94,14 +100,15 @@ class Watch:
         self.backwards += 1
         if (count := self.backwards - self._last_step_at) >= self._next_look and not self.in_update:
             self._next_look = 2 * count
-            self._weights = [*self._weights[-2:], self._look_at_weights()]
-            # One change may be a checkpoint being loaded.
-            if len(self._weights) == 3 and self._weights[0] != self._weights[1] != self._weights[2]:
+            self._weights = [*self._weights[-3:], self._look_at_weights()]
+            seen = [value_of(one) for one in self._weights if is_known(one)]
+            if len(seen) >= 3 and seen[-3] != seen[-2] != seen[-1]:  # one change may be a checkpoint being loaded
                 self.stream.give_notice(_UNSEEN.format(count=count))
 
-    def _look_at_weights(self) -> list[Any]:
+    def _look_at_weights(self) -> Soon[list[bytes]]:
         model, captures = self._model(), list(self.captures)
         parameters = [p for capture in captures for p in capture.parameters.tensors]
         parameters = parameters if captures or model is None else list(model.parameters())
         trained = [p for p in parameters if p.requires_grad and not torch.nn.parameter.is_lazy(p)]
-        return [look_at(p)[2] for p in trained[:1] + trained[-1:]]
+        looks = [with_values(look_at(p), p) for p in trained[:1] + trained[-1:]]
+        return when_known(lambda *known: [look[2] for look in known], *looks)

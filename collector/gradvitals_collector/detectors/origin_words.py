@@ -26,7 +26,7 @@ def place_of(origin: Origin) -> str:
         return f"at {where}" if origin.where else "outside the model's modules"
     if origin.after is None:
         return f"at or before {before}"
-    ends = "the end of " if not origin.before or after.startswith(f"{before}.") else ""
+    ends = "the end of " if origin.includes_before or not origin.before or after.startswith(f"{before}.") else ""
     return f"between {after} and {ends}{before}"
 
 

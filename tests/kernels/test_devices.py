@@ -1,0 +1,218 @@
+"""The device paths against the same float64 cases as the numba kernel."""
+
+import math
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+from accelerator import DEVICES, using
+from gradvitals_kernels import GradientVerifier, NonFiniteError, UnsupportedArrayError, summarize
+from gradvitals_kernels.activations import pick_values
+from gradvitals_kernels.devices import portable, ports, sampling, scans
+from gradvitals_kernels.later import wait_for
+from gradvitals_kernels.spans import locate
+from processes import ROOT, run_script
+from reference import DTYPES, assert_close, hard_array
+
+IS_INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+SHARE = 4 if IS_INTERPRETED else 1  # the interpreter is slow
+
+
+@pytest.fixture(params=DEVICES)
+def device(request):
+    with using(request.param) as chosen:
+        yield chosen
+        assert not IS_INTERPRETED or portable.sums not in scans._checked.values()
+
+
+def tensor_of(array):
+    bits = torch.tensor(array.view(f"i{array.itemsize}"))
+    return bits.view(getattr(torch, str(array.dtype)))
+
+
+def check(arrays, tensors=None):
+    for summary, array in zip(summarize(tensors or map(tensor_of, arrays)), arrays, strict=True):
+        assert_close(summary._asdict(), array)
+
+
+class TestFigures:
+    @pytest.mark.parametrize("dtype", DTYPES, ids=str)
+    def test_hard_arrays_agree_with_float64(self, device, dtype):
+        random = np.random.default_rng(0)
+        check([hard_array(random, dtype) for _ in range(200 // SHARE)])
+
+    def test_formats_may_be_mixed(self, device):
+        random = np.random.default_rng(1)
+        check([hard_array(random) for _ in range(40 // SHARE)])
+
+    def test_extremes_neither_overflow_nor_vanish(self, device):
+        sizes = [("f4", 1e20), ("f4", 1e-30), ("f4", 1e-45), ("f8", 1e300), ("f8", 1e-300), ("bfloat16", 1e37)]
+        check([(np.tile([3.0, -4.0], 5000) * size).astype(dtype) for dtype, size in sizes])
+
+    @pytest.mark.parametrize("dtype", DTYPES[2:], ids=str)
+    def test_every_16_bit_pattern_is_read_right(self, device, dtype):
+        check(list(np.arange(2**16, dtype=np.uint16).view(dtype).reshape(64, -1)))
+
+    @pytest.mark.parametrize("dtype", [DTYPES[0], DTYPES[3]], ids=str)
+    def test_a_view_may_begin_and_end_anywhere_and_its_neighbours_are_not_read(self, device, dtype):
+        random, arrays, views = np.random.default_rng(2), [], []
+        for start in range(1, 9):
+            for size in (1, 7, 2048, 2056 - start, 4099):
+                whole = np.full(start + size + 9, np.nan, dtype)
+                whole[start : start + size] = random.standard_normal(size)
+                arrays.append(whole[start : start + size])
+                views.append(tensor_of(whole)[start : start + size])
+        check(arrays, views)
+
+    def test_odd_tensors_keep_their_true_figures(self, device):
+        base = torch.randn(4, 5, 6, 7)
+        sparse = torch.sparse_coo_tensor([[1, 4, 1], [0, 2, 0]], torch.randn(3, 2), (9, 3, 2), check_invariants=True)
+        crowded = torch.sparse_coo_tensor([[1, 1, 1, 1]], [1.0, 2, 3, 4], [2], check_invariants=True)
+        tensors = [base.permute(3, 1, 0, 2), base[::2, 1:], base[0, 0].expand(3, 6, 7), base[:0], sparse, crowded]
+        check([tensor.to_dense().cpu().numpy() for tensor in tensors], tensors)
+        assert summarize([torch.tensor([3 + 4j]).conj()])[0].norm == pytest.approx(5)
+
+
+def test_the_triton_kernel_gives_those_figures_in_the_interpreter():
+    """The interpreter is chosen when Triton is imported, so it needs a process of its own."""
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", f"{__file__}::TestFigures"]
+    environment = os.environ | {"TRITON_INTERPRET": "1", "PYTEST_ADDOPTS": "-m 'not gpu' -k 'not float64]'"}
+    result = subprocess.run(command, env=environment, cwd=ROOT, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout[-4000:]
+
+
+def test_the_triton_kernel_builds_for_hopper_with_wide_loads_and_no_spills(tmp_path):
+    script = """
+        import re, subprocess, sys, triton
+        from triton.backends.compiler import GPUTarget
+        from gradvitals_kernels.devices import fused
+
+        for form in ("float32", "float16", "bfloat16"):
+            signature = {"jobs": "*i64", "table": "*fp64", "form": "constexpr"}
+            source = triton.compiler.ASTSource(fused.sum_pieces, signature, {"form": form})
+            kernel = triton.compile(source, GPUTarget("cuda", 90, 32), {"num_warps": fused.WARPS})
+            assert "ld.global.v4.b32" in kernel.asm["ptx"]
+            with open(path := f"{sys.argv[1]}/{form}.cubin", "wb") as file:
+                file.write(kernel.asm["cubin"])
+            usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", path], text=True)
+            print(*re.search(r"REG:(\\d+) STACK:(\\d+)", usage).groups())
+    """
+    for line in run_script(script, tmp_path, TRITON_CACHE_DIR=str(tmp_path)).stdout.strip().split("\n"):
+        registers, spilled_bytes = map(int, line.split())
+        assert (registers <= 128, spilled_bytes) == (True, 0)
+
+
+def test_a_tensor_larger_than_the_stage_is_read_in_batches(device):
+    random = np.random.default_rng(0)
+    check([random.standard_normal(size, np.float32) for size in (3_300_001, 65_537, 1_600_000, *[300] * 500)])
+
+
+def test_the_portable_way_looks_at_no_value_and_small_tensors_share_its_operations():
+    """A meta tensor has no values, so any operation that would wait for them raises."""
+
+    class Count(torch.utils._python_dispatch.TorchDispatchMode):
+        launches = largest_bytes = 0
+
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            self.launches += not function.is_view
+            if isinstance(result, torch.Tensor) and not function.is_view:
+                self.largest_bytes = max(self.largest_bytes, result.nbytes)
+            return result
+
+    def count(*sizes):
+        tensors = [torch.empty(size, device="meta") for size in sizes]
+        with Count() as counted:
+            portable.sums(tensors, np.array([[0, size, 0] for size in sizes]))
+        return counted
+
+    assert count(*[100] * 2000).launches == count(100).launches
+    assert count(20_000_000).largest_bytes == 12 * 2**20
+
+
+def test_a_device_without_float64_is_right_to_its_own_precision(monkeypatch):
+    monkeypatch.setattr(ports, "widest_dtype", lambda device: torch.float32)
+    arrays = [np.random.default_rng(0).standard_normal(3000, np.float32) * size for size in (1, 1e30, 1e-30)]
+    with using("simulated"):
+        found = summarize(map(tensor_of, arrays)).table
+    assert found == pytest.approx(summarize(arrays).table, rel=1e-5, abs=0)
+
+
+def test_host_and_device_tensors_mix_and_one_copy_leaves_the_device(device):
+    tensors = [torch.full([10 * i], 1.0, dtype=dtype) for i in (1, 2, 3) for dtype in (torch.half, torch.float)]
+    summarize(tensors)
+    before = scans.ports.later._transit.sent
+    found = summarize([np.ones(4), *tensors])
+    assert [one.norm**2 for one in found] == pytest.approx([4, 10, 10, 20, 20, 30, 30])
+    assert scans.ports.later._transit.sent == before + 1
+
+
+def test_the_verifier_takes_a_tensor_on_a_device(device):
+    gradient = torch.tensor([3e19, 4e19])
+    assert GradientVerifier.clip_by_norm(gradient, 1.0) == pytest.approx(5e19)
+    assert gradient.tolist() == pytest.approx([0.6, 0.8])
+    with pytest.raises(NonFiniteError, match="element 1 is nan"):
+        GradientVerifier.verify_finite(torch.tensor([1, math.nan]))
+
+
+def test_the_same_values_are_picked_as_on_the_host(device):
+    tensors = [torch.randn(size) for size in (5, 1024, 70_001)]
+    expected = pick_values(locate([tensor.cpu().numpy() for tensor in tensors]), 16)
+    assert (wait_for(pick_values(locate(tensors), 16)) == expected).all()
+
+
+@pytest.mark.parametrize("shape", [(300, 128, 1), (40, 768, 1), (2000, 30, 1), (3, 64, 196), (2, 300, 49)], ids=str)
+def test_the_sentinel_meets_every_row_and_every_unit(shape):
+    outer, units, inner = shape
+    walk = np.arange(0, math.prod(shape), sampling._walking_stride(math.prod(shape), units, inner))
+    at_outer, at_unit, at_inner = np.unravel_index(walk, shape)
+    assert len(walk) < math.prod(shape) / 20
+    assert (len(set(zip(at_outer, at_inner, strict=True))), len(set(at_unit))) == (outer * inner, units)
+
+
+def test_a_large_activation_keeps_its_one_outlier_and_its_one_nan(device):
+    values = torch.randn(3_000_000)
+    values[1_000_003] = 500
+    summary = wait_for(sampling.summary(values))
+    assert (summary.size, summary.abs_max, summary.std) == (3_000_000, 500, pytest.approx(1, abs=0.15))
+    values[1_000_003] = math.nan
+    assert wait_for(sampling.summary(values)).nan_count == 1
+
+
+def test_a_kernel_that_is_wrong_or_absent_is_not_used(monkeypatch, caplog):
+    from gradvitals_kernels.devices import fused
+
+    def off_by_one(tensors, spans):
+        sums = portable.sums(tensors, spans)
+        sums.table[0, 0] += 1
+        return sums
+
+    monkeypatch.setenv("GRADVITALS_DEVICE_KERNEL", "triton")
+    for stand_in, cause in (
+        (off_by_one, "its figures for torch.float32 are wrong"),
+        (lambda *_: __import__("no_triton"), "No module"),
+    ):
+        monkeypatch.setattr(fused, "sums", stand_in)
+        with using("simulated"):
+            assert summarize([torch.ones(9)])[0].mean == 1
+        assert "torch operations stand in" in caplog.text
+        assert cause in caplog.text
+
+
+def test_an_unknown_kernel_is_refused(monkeypatch):
+    monkeypatch.setenv("GRADVITALS_DEVICE_KERNEL", "fast")
+    with using("simulated"), pytest.raises(ValueError, match="must be 'portable' or 'triton', got 'fast'"):
+        summarize([torch.ones(1)])
+
+
+def test_a_device_that_is_out_of_memory_is_named(monkeypatch):
+    def no_room(tensors, spans):
+        raise torch.OutOfMemoryError("CUDA out of memory.\nSee the documentation")
+
+    monkeypatch.setattr(portable, "sums", no_room)
+    with using("simulated"), pytest.raises(UnsupportedArrayError, match=r"array 0: CUDA out of memory\.$"):
+        summarize([torch.ones(1)])
