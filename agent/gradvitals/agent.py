@@ -1,11 +1,14 @@
 """`Agent`: publishes gradients from any framework."""
 
+import importlib
 import math
 import operator
+import sys
 import threading
 import weakref
 from collections.abc import Mapping
 from time import perf_counter
+from types import ModuleType
 from typing import Any
 
 from gradvitals.activations import GivenActivations
@@ -13,7 +16,7 @@ from gradvitals.activity import overhead_s
 from gradvitals.client import Client
 from gradvitals.layouts import LayoutBook
 from gradvitals.log import guarded
-from gradvitals.notes import Note, read_number
+from gradvitals.notes import Note, Number, read_number
 from gradvitals.outbox import Entry
 from gradvitals.settings import DEFAULT_OUTBOX_BYTES, Endpoints, Globs, Payload, Settings
 from gradvitals.stream import Stream
@@ -22,6 +25,8 @@ from gradvitals_kernels.spans import locate
 from gradvitals_kernels.summary import prepare_devices
 from gradvitals_protocol.limits import MAX_PARAMETERS, MAX_STEP
 from gradvitals_protocol.messages import Facts
+
+_OLD_JAX = "jax {version} is not supported: pytrees and arrays on a device need 0.8 or later"
 
 
 class Agent(Client):
@@ -48,53 +53,53 @@ class Agent(Client):
         self._stream, self._book, self._lock = Stream(settings), LayoutBook(settings), threading.RLock()
         self._activations = GivenActivations(self._stream)
         super().__init__([self._stream])
+        if (jax := sys.modules.get("jax")) and not _jax_integration():
+            self._stream.once.warn("jax", _OLD_JAX.format(version=jax.__version__))
         weakref.finalize(self, self._stream.close_in_background).atexit = False
 
     @guarded
     def publish(
         self,
         step: int,
-        gradients: Mapping[str, Any],
+        gradients: Any,
         *,
         loss: Any = None,
         batch: object = None,
-        skipped: bool = False,
+        skipped: Any = False,
         loss_scale: Any = None,
         learning_rate: Any = None,
         activations: Mapping[str, Any] | None = None,
     ) -> None:
-        """Reads the gradients now, so the loop may change them as soon as this returns. None is a missing gradient.
+        """Reads the gradients now, so the loop may change them as soon as this returns.
 
-        With `loss_scale`, the gradients are still multiplied by it and the loss is not. `skipped` says that the loop
-        did not apply this update. `activations` maps modules, in the order that they ran, to their outputs, or to
-        pairs of a function's name and its output.
+        They are a mapping from names to arrays, in which None is a missing gradient, or a JAX pytree. With
+        `loss_scale`, they are still multiplied by it and the loss is not. `skipped` says that the loop did not apply
+        this update. `activations` maps modules, in the order that they ran, to their outputs, or to pairs of a
+        function's name and its output.
         """
         stream = self._stream
         if not stream.is_live:
             return
-        if problem := _problem_with(step, gradients):
-            stream.lose_step(problem.split()[0], problem)
-            return
         began_s = perf_counter()
         try:
-            facts, note = Facts(operator.index(step), skipped=bool(skipped)), Note()
+            jax = _jax_integration()
+            named = jax.by_path(gradients) if jax else gradients
+            if problem := _problem_with(step, named):
+                stream.lose_step(problem.split()[0], problem)
+                return
+            facts, note = Facts(operator.index(step)), Note()
             note.add(loss, loss_scale, batch, stream.once)
             rate = None if learning_rate is None else read_number("learning_rate", learning_rate, stream.once)
+            skip = read_number("skipped", skipped, stream.once) if hasattr(skipped, "shape") else bool(skipped)
             with self._lock:
-                arrays, left_out = self._book.arrange(gradients)
+                split = jax.split_between_ranks(named) if jax and stream.settings.world_size > 1 else frozenset()
+                arrays, left_out = self._book.arrange(named, split)
                 layout, given = self._book.layout, self._activations
                 reading = stream.read(locate(arrays), layout.names, left_out)
                 measured = None if activations is None else given.measure(activations)
 
                 def finish() -> Entry:
-                    facts.loss, facts.batch, facts.learning_rate = (
-                        value_of(note.loss),
-                        value_of(note.batch),
-                        value_of(rate),
-                    )
-                    facts.forward_finite = None if facts.loss is None else math.isfinite(facts.loss)
-                    facts.loss_scale = value_of(note.loss_scale)
-                    facts.scaled = facts.loss_scale is not None
+                    _describe(facts, note, rate, skip)
                     outlined, sample = given.add(measured, layout, facts, value_of(reading))
                     return Entry(outlined, facts, value_of(reading), sample=sample)
 
@@ -103,6 +108,22 @@ class Agent(Client):
             stream.lose_step("error", repr(error))
             raise
         overhead_s[0] += perf_counter() - began_s
+
+
+def _jax_integration() -> ModuleType | None:
+    if not hasattr(sys.modules.get("jax"), "enable_x64"):  # which came with 0.8
+        return None
+    return sys.modules.get(name := "gradvitals.integrations.jax") or importlib.import_module(name)
+
+
+def _describe(facts: Facts, note: Note, rate: Number, skipped: Number) -> None:
+    facts.loss, facts.loss_scale, facts.batch = value_of(note.loss), value_of(note.loss_scale), value_of(note.batch)
+    facts.forward_finite = None if facts.loss is None else math.isfinite(facts.loss)
+    facts.scaled, facts.learning_rate, facts.skipped = (
+        facts.loss_scale is not None,
+        value_of(rate),
+        bool(value_of(skipped)),
+    )
 
 
 def _problem_with(step: Any, gradients: object) -> str | None:

@@ -1,7 +1,7 @@
 """Builds the layouts that name a stream's parameters, and keeps one for as long as it is true."""
 
 import functools
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Container, Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,14 +13,16 @@ from gradvitals_protocol.text import clean_name
 _SPARE_NAMES = 1000
 
 
-def make_layout(keys: Sequence[Hashable], settings: Settings) -> Layout:
-    """A layout with no shapes or dtypes yet."""
+def make_layout(keys: Sequence[Hashable], settings: Settings, split: Container[Hashable] = ()) -> Layout:
+    """A layout with no shapes or dtypes yet. Each rank holds its own shard of the keys in `split`."""
     names: dict[str, None] = {}
     for position, key in enumerate(keys):
         name = clean_name(str(key))
         names[clean_name(f"{position}:{name}") if name in names else name] = None  # as with the keys 1 and "1"
     by_hand = split_by_hand(PLAIN, settings)
-    placements = [by_hand if settings.is_sharded(name) else PLAIN for name in names]
+    placements = [
+        by_hand if key in split or settings.is_sharded(name) else PLAIN for key, name in zip(keys, names, strict=True)
+    ]
     return Layout(list(names), [None] * len(keys), [None] * len(keys), placements)
 
 
@@ -50,11 +52,14 @@ class LayoutBook:
         self._is_chosen = functools.lru_cache(MAX_PARAMETERS)(lambda key: settings.is_chosen(str(key)))
         self._keys: list[Hashable] = []
         self._forms: list[Any] = []
+        self._split: frozenset[Hashable] = frozenset()
 
-    def arrange(self, gradients: Mapping[Any, Any]) -> tuple[list[Any], list[int]]:
+    def arrange(self, gradients: Mapping[Any, Any], split: frozenset[Hashable]) -> tuple[list[Any], list[int]]:
         """The arrays in the layout's order, and the positions of the names that were not given."""
         if self._settings.include or self._settings.exclude:
             gradients = {key: value for key, value in gradients.items() if self._is_chosen(key)}
+        if split != self._split:
+            self._split, self._keys = split, []
         if list(gradients) == self._keys:
             arrays, left_out = list(gradients.values()), []
         else:
@@ -62,7 +67,7 @@ class LayoutBook:
             if new := [key for key in gradients if key not in known]:
                 crowded = len(known) + len(new) > len(gradients) + _SPARE_NAMES
                 self._keys = list(gradients) if crowded else self._keys + new
-                self.layout, self._forms = make_layout(self._keys, self._settings), []
+                self.layout, self._forms = make_layout(self._keys, self._settings, split), []
             arrays = [gradients[key] if key in gradients else None for key in self._keys]  # noqa: SIM401
             left_out = [position for position, key in enumerate(self._keys) if key not in gradients]
         forms = [(getattr(array, "shape", None), getattr(array, "dtype", None)) for array in arrays]

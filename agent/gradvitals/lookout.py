@@ -42,7 +42,7 @@ class Lookout:
             if (requested := self.requested) is None or requested not in names:
                 return None
             position = names.index(requested)
-        if position in spans.errors:
+        if position in spans.errors or position in spans.jax:
             return None
         return when_known(_histogram_of, position, pick_values(locate([spans.owners[position]]), _SAMPLED_RUNS))
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from gradvitals.log import Once
-from gradvitals_kernels.arrays import as_numpy, flatten_tensor, is_torch_tensor
+from gradvitals_kernels.arrays import as_numpy, flatten_tensor, is_on_jax_devices, is_torch_tensor
 from gradvitals_kernels.interrupts import reraise_if_signalled
 from gradvitals_kernels.later import Soon, when_known
-from gradvitals_kernels.summary import load_devices
+from gradvitals_kernels.summary import load_devices, load_jax_arrays
 from gradvitals_protocol.text import clean_name
 
 Number = Soon[float | None]
@@ -17,8 +17,10 @@ Number = Soon[float | None]
 def read_number(name: str, value: Any, once: Once | None = None) -> Number:
     """None for what is not one number. That is logged, given `once`."""
     try:
+        if isinstance(value, int | float):
+            return float(value)
         if not is_torch_tensor(value):
-            return float(value if isinstance(value, int | float) else as_numpy(value).item())
+            return load_jax_arrays().send_number(value) if is_on_jax_devices(value) else float(as_numpy(value).item())
         if hasattr(value, "placements"):
             raise TypeError("it is spread over ranks")
         if value.is_cpu:

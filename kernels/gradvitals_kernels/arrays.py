@@ -16,6 +16,17 @@ def is_torch_tensor(array: object) -> bool:
     return "torch" in sys.modules and isinstance(array, sys.modules["torch"].Tensor)
 
 
+def is_on_jax_devices(array: Any) -> bool:
+    """Rather than in one piece in host memory."""
+    if (jax := sys.modules.get("jax")) is None or not isinstance(array, jax.Array) or _is_traced(array):
+        return False
+    return len(devices := array.sharding.device_set) > 1 or next(iter(devices)).platform != "cpu"
+
+
+def _is_traced(array: object) -> bool:
+    return "jax" in sys.modules and isinstance(array, sys.modules["jax"].core.Tracer)
+
+
 def has_memory(tensor: Any) -> bool:
     """A view of a storage that has been freed, as FSDP frees them, gives its offset for an address.
 
@@ -26,6 +37,8 @@ def has_memory(tensor: Any) -> bool:
 
 def as_numpy(array: Any) -> npt.NDArray[Any]:
     """Raises rather than wait for an accelerator."""
+    if _is_traced(array):
+        raise TypeError("it is being traced. Call this outside `jit`")
     if hasattr(array, "__dlpack_device__") and not isinstance(array, np.ndarray):
         if array.__dlpack_device__()[0] not in _DLPACK_HOST_DEVICES:
             raise TypeError("it is not in host memory")

@@ -1,5 +1,6 @@
 """The float formats that the kernels read, and the columns of the table that they write."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -40,3 +41,12 @@ RUN_LENGTH = 64  # of the values that are picked from a tensor
 GLANCED, FINITE, HAS_INF, HAS_NAN = range(-1, 3)  # an array's grade: the worst that it was seen to hold
 FLOAT16 = 2
 FLOAT16_LIMIT = 65504.0
+
+
+def scaling_for(largest: float) -> tuple[float, float]:
+    """A limit and a factor, powers of two, for sums in a format with this largest value.
+
+    Values beyond the limit or its inverse have squares in range, once the factor has brought them towards 1.
+    """
+    bits = math.frexp(largest)[1]
+    return 2.0 ** (bits * 3 // 10), 2.0 ** (bits * 6 // 10)

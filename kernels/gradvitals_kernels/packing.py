@@ -28,7 +28,7 @@ class Packed:
 
 def pack(spans: Spans, limit_bytes: int) -> Packed | None:
     """A snapshot of the arrays, or None if it would be over the limit or one is sparse or on a device."""
-    if limit_bytes < 0 or spans.implicit_zeros or spans.remote:
+    if limit_bytes < 0 or spans.implicit_zeros or spans.is_remote:
         return None
     data = load_kernels().pack_spans(spans.rows, limit_bytes)
     return None if data is None else Packed(spans.rows, data.data)

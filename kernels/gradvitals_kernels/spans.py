@@ -10,7 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from gradvitals_kernels.arrays import LARGEST_OFFSET, flatten_array, flatten_tensor, has_memory, is_torch_tensor
+from gradvitals_kernels.arrays import (
+    LARGEST_OFFSET,
+    flatten_array,
+    flatten_tensor,
+    has_memory,
+    is_on_jax_devices,
+    is_torch_tensor,
+)
 from gradvitals_kernels.formats import FORMATS, Integers
 from gradvitals_kernels.interrupts import reraise_if_signalled
 
@@ -39,10 +46,15 @@ class Spans:
     implicit_zeros: dict[int, int]  # of sparse arrays, by position
     errors: dict[int, str]  # why an array is UNREADABLE, by position
     remote: dict[int, Any]  # the dense tensors that are on a device, by position. In `rows` their length is 0
-    remote_rows: Integers = field(init=False)  # their own, if there are any
+    jax: dict[int, Any]  # likewise
+    remote_rows: Integers = field(init=False)  # those tensors' own, if there are any
 
-    def give_up_on_remote(self, reason: str) -> None:
-        for position in self.remote:
+    @property
+    def is_remote(self) -> bool:
+        return bool(self.remote or self.jax)
+
+    def give_up_on_devices(self, reason: str) -> None:
+        for position in (*self.remote, *self.jax):
             self.errors[position], self.cells[3 * position + CODE] = reason, UNREADABLE
             self.implicit_zeros.pop(position, None)
 
@@ -51,7 +63,7 @@ def locate(arrays: Iterable[Any]) -> Spans:
     """Copies only arrays that are not dense. None is ABSENT, and nothing raises for a bad array."""
     owners = list(arrays)
     cells: list[int] = []
-    spans = Spans(np.empty((len(owners), 3), np.int64), cells, owners, [], {}, {}, {})
+    spans = Spans(np.empty((len(owners), 3), np.int64), cells, owners, [], {}, {}, {}, {})
     torch: Any = sys.modules.get("torch")
     tensor_type, parameter_type = (torch.Tensor, torch.nn.Parameter) if torch else (None, None)
     for position, array in enumerate(owners):
@@ -86,10 +98,12 @@ def locate(arrays: Iterable[Any]) -> Spans:
                 spans.implicit_zeros[position] = zeros
             if span[LENGTH] and not getattr(owners[position], "is_cpu", True):
                 spans.remote[position] = owners[position]
+            elif span[CODE] >= 0 and is_on_jax_devices(owners[position]):
+                spans.jax[position] = owners[position]
     _packer(len(cells)).pack_into(spans.rows, 0, *cells)  # type: ignore[arg-type]  # 3x quicker than np.array
-    if spans.remote:
-        spans.remote_rows = spans.rows[positions := np.fromiter(spans.remote, np.int64)]
-        spans.rows[positions, LENGTH] = 0
+    if spans.remote or spans.jax:
+        spans.remote_rows = spans.rows[list(spans.remote)]
+        spans.rows[[*spans.remote, *spans.jax], LENGTH] = 0
     return spans
 
 
@@ -103,12 +117,18 @@ def _locate_unusual(array: Any) -> tuple[Any, tuple[int, int, int], int]:
     if is_torch_tensor(array):
         values, zeros = flatten_tensor(array)
         address, length = values.data_ptr(), values.numel()
+    elif is_on_jax_devices(array):
+        return array, (0, array.size, _code_of(np.empty(0, array.dtype).real.dtype)), 0
     else:
         values, zeros = flatten_array(array), 0
         address, length = values.ctypes.data, values.size
-    if values.dtype not in _codes:
-        name = str(values.dtype).removeprefix("torch.")
+    return values, (address, length, _code_of(values.dtype)), zeros
+
+
+def _code_of(dtype: object) -> int:
+    if dtype not in _codes:
+        name = str(dtype).removeprefix("torch.")
         if name not in _NAMES:
             raise TypeError(f"its dtype is {name}, not one of {', '.join(_NAMES)}")
-        _codes[values.dtype] = _NAMES.index(name)
-    return values, (address, length, _codes[values.dtype]), zeros
+        _codes[dtype] = _NAMES.index(name)
+    return _codes[dtype]

@@ -12,7 +12,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradvitals_kernels.arrays import is_torch_tensor
-from gradvitals_kernels.formats import ABS_MAX, COLUMNS, COUNT, INFS, MEAN, NANS, NORM, STD, ZEROS, Integers, Table
+from gradvitals_kernels.formats import (
+    ABS_MAX,
+    COLUMNS,
+    COUNT,
+    INFS,
+    MEAN,
+    NANS,
+    NORM,
+    STD,
+    SUM_COLUMNS,
+    ZEROS,
+    Integers,
+    Table,
+)
 from gradvitals_kernels.interrupts import reraise_if_signalled
 from gradvitals_kernels.later import Soon, wait_for, when_known
 from gradvitals_kernels.pool import TORCH_GRAIN, run_on_own_pool, run_on_torch_team
@@ -36,6 +49,10 @@ def load_devices() -> Any:
     """The package that reads tensors on an accelerator. It imports torch."""
     importlib.import_module("gradvitals_kernels.devices.sampling")
     return importlib.import_module("gradvitals_kernels.devices")
+
+
+def load_jax_arrays() -> ModuleType:
+    return importlib.import_module("gradvitals_kernels.jax_arrays")
 
 
 def prepare_devices(tensors: Iterable[Any]) -> None:
@@ -118,7 +135,7 @@ class Summaries:
 def summarize(arrays: Iterable[Any]) -> Summaries:
     """Reads each array once, in place, for its norm, mean, std, abs max, and counts of zeros, NaN and Inf.
 
-    Takes NumPy arrays, torch tensors and anything with DLPack. For a torch tensor on an accelerator, it waits.
+    Takes NumPy arrays, torch tensors and anything with DLPack. For one of torch or JAX on an accelerator, it waits.
     """
     if hasattr(arrays, "shape") or hasattr(arrays, "keys"):
         raise UnsupportedArrayError(f"summarize takes a list of arrays, not one {type(arrays).__name__}")
@@ -134,27 +151,35 @@ def summarize(arrays: Iterable[Any]) -> Summaries:
 
 def summarize_spans(spans: Spans) -> Soon[Summaries]:
     """An absent or unreadable array gets the row of an empty one. If a device fails, its arrays become unreadable."""
-    remote = None
-    if spans.remote:  # first, so that the device works while the host does
-        try:
-            remote = load_devices().scans.scan(spans)
-        except Exception as error:  # such as running out of memory
-            reraise_if_signalled(error)
-            spans.give_up_on_remote(str(error).partition("\n")[0])
+    remote = _scan_on_devices(spans) if spans.is_remote else []  # first, so that they work while the host does
     scan = load_kernels()
     table = scan.scan_alone(spans.rows, 2 * _BYTES_PER_THREAD)
     if table is None:
         table = _scan_on_threads(spans, scan)
-    return (
-        when_known(_completed, table, remote, spans.implicit_zeros)
-        if remote or spans.implicit_zeros
-        else Summaries(table)
-    )
+    if not (remote or spans.implicit_zeros):
+        return Summaries(table)
+    return when_known(_completed, table, spans.implicit_zeros, *remote)
 
 
-def _completed(table: Table, remote: Summaries | None, implicit_zeros: dict[int, int]) -> Summaries:
-    if remote is not None:
-        table += remote.table  # each row is empty in one of the two
+def summaries_from_sums(owners: Integers, counts: Integers, size: int, *tables: Table) -> Summaries:
+    """From the devices' sums for pieces of these lengths, each of which is part of the array that its owner numbers."""
+    sums = np.concatenate([np.empty((0, SUM_COLUMNS)), *tables])
+    return Summaries(load_kernels().finish_pieces(sums, counts)).merge_by(owners, size)
+
+
+def _scan_on_devices(spans: Spans) -> list[Soon[Summaries]]:
+    try:
+        found = [load_devices().scans.scan(spans)] if spans.remote else []
+        return [*found, load_jax_arrays().scan(spans.jax, len(spans.rows))] if spans.jax else found
+    except Exception as error:  # such as running out of memory
+        reraise_if_signalled(error)
+        spans.give_up_on_devices(str(error).partition("\n")[0])
+        return []
+
+
+def _completed(table: Table, implicit_zeros: dict[int, int], *remote: Summaries) -> Summaries:
+    for part in remote:
+        table += part.table  # each row is empty in all but one
     for position, count in implicit_zeros.items():
         parts = np.zeros((2, COLUMNS))
         parts[0], parts[1, [COUNT, ZEROS]] = table[position], count

@@ -122,7 +122,9 @@ def test_activations_and_updates_read_as_they_do_in_host_memory(collector, run):
     assert (near["activations"]["1"]["dead_share"], near["activations"]["3"]["pinned_share"] > 0.1) == (3 / 8, True)
     assert far["update_ratios"] == near["update_ratios"]
     for part in ("activations", "parameters"):
-        found, expected = ({(a, b): x for a in one[part] for b, x in one[part][a].items() if x} for one in (far, near))
+        found, expected = (
+            {(a, b): x for a in one[part] for b, x in one[part][a].items() if type(x) is float} for one in (far, near)
+        )
         assert found == pytest.approx(expected, rel=1e-6)
 
 

@@ -51,11 +51,15 @@ class Simulated(nullcontext):
                 return bool(self.on_host) and tensor.data_ptr() in self.on_host
             return torch._C.TensorBase.is_cpu.__get__(tensor)
 
+        def is_in_host_memory(tensor, frame):
+            is_mesh = frame.f_globals["__name__"].endswith("placements")
+            return is_mesh or hasattr(tensor, "is_simulated_pin") or tensor.data_ptr() in self.on_host
+
         def watched(original):
             def read(tensor, *args, **kwargs):
                 if not is_ours(frame := sys._getframe(1)):
                     self.synchronize()
-                elif not hasattr(tensor, "is_simulated_pin") and tensor.data_ptr() not in self.on_host:
+                elif not is_in_host_memory(tensor, frame):
                     self.waits.append(f"{frame.f_code.co_filename}:{frame.f_lineno}")
                 return original(tensor, *args, **kwargs)
 

@@ -48,7 +48,7 @@ ON_A_DEVICE = "masked_row deep_in_forward bad_input float16_overflow dead_relu p
 def test_a_fault_on_a_device_gives_the_same_incident(incidents_of, name, device):
     fault = FAULTS[name]
     with using(device):
-        [incident] = [one for one in incidents_of(fault.make, (fault.step or 0) + 31) if one.severity != "info"]
+        [incident] = [one for one in incidents_of(fault.make, (fault.step or 0) + 50) if one.severity != "info"]
     assert (incident.kind, incident.where, incident.phase) == (fault.kind, fault.where, fault.phase), incident.message
 
 

@@ -15,7 +15,7 @@ from torch.linalg import vector_norm
 
 from gradvitals_kernels.devices import ports
 from gradvitals_kernels.devices.pieces import PIECE, Cut, Sums, cut, run_of
-from gradvitals_kernels.formats import SUM_COLUMNS, Integers
+from gradvitals_kernels.formats import SUM_COLUMNS, Integers, scaling_for
 from gradvitals_kernels.spans import LENGTH
 
 _STAGE = 24 * PIECE  # elements: 12 MiB
@@ -58,7 +58,8 @@ def _sweep(sources: list[Tensor], stage: Tensor, batch: _Batch, out: Tensor, may
     vector_norm(rows.nan_to_num_(0, 0, 0), 0, 1, out=finites)
     vector_norm(rows, math.inf, 1, out=abs_max)
     if may_overflow:
-        _choose_scales(abs_max, scale)
+        limit, factor = scaling_for(torch.finfo(scale.dtype).max)
+        scale.masked_fill_(abs_max > limit, 1 / factor).masked_fill_(abs_max < 1 / limit, factor)
         rows.mul_(scale[:, None])
     torch.div(rows.sum(1), zeros + finites, out=shift)
 
@@ -67,13 +68,6 @@ def _sweep(sources: list[Tensor], stage: Tensor, batch: _Batch, out: Tensor, may
         rows.mul_(scale[:, None])
     torch.sum(rows.sub_(shift[:, None]).nan_to_num_(0, 0, 0), 1, out=total)
     torch.sum(rows.mul_(rows), 1, out=squares)
-
-
-def _choose_scales(abs_max: Tensor, scales: Tensor) -> None:
-    """Powers of two that keep the squares in range."""
-    bits = math.frexp(torch.finfo(scales.dtype).max)[1]
-    limit, factor = 2.0 ** (bits * 3 // 10), 2.0 ** (bits * 6 // 10)
-    scales.masked_fill_(abs_max > limit, 1 / factor).masked_fill_(abs_max < 1 / limit, factor)
 
 
 @functools.lru_cache(maxsize=64)

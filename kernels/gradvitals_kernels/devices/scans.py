@@ -4,7 +4,6 @@ import logging
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from typing import Any
 
 import numpy as np
 import torch
@@ -16,7 +15,7 @@ from gradvitals_kernels.formats import Integers
 from gradvitals_kernels.interrupts import reraise_if_signalled
 from gradvitals_kernels.later import Soon, wait_for, when_known
 from gradvitals_kernels.spans import CODE, Spans, locate
-from gradvitals_kernels.summary import Summaries, load_kernels
+from gradvitals_kernels.summary import Summaries, summaries_from_sums
 
 Way = Callable[[list[Tensor], Integers], Sums]
 _FUSED_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -57,7 +56,7 @@ def scan(spans: Spans, way: Way | None = None) -> Soon[Summaries]:
     groups: defaultdict[torch.device, defaultdict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
     for number, (tensor, code) in enumerate(zip(tensors, rows[:, CODE].tolist(), strict=True)):
         groups[tensor.device][code].append(number)
-    owners, counts, tables, size = [], [], [], len(spans.rows)
+    owners, counts, tables = [], [], []
     with ports.unnoticed():
         for by_format in groups.values():
             parts = []
@@ -67,12 +66,7 @@ def scan(spans: Spans, way: Way | None = None) -> Soon[Summaries]:
                 owners.append(positions[numbers][cut.owners])
                 counts.append(cut.counts)
             tables.append(ports.send(torch.cat(parts) if len(parts) > 1 else parts[0]))
-
-    def finish(*arrived: Any) -> Summaries:
-        pieces = load_kernels().finish_pieces(np.concatenate(arrived, dtype=np.float64), np.concatenate(counts))
-        return Summaries(pieces).merge_by(np.concatenate(owners), size)
-
-    return when_known(finish, *tables)
+    return when_known(summaries_from_sums, np.concatenate(owners), np.concatenate(counts), len(spans.rows), *tables)
 
 
 def _check(way: Way, device: torch.device) -> None:

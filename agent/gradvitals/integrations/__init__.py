@@ -1,0 +1,1 @@
+"""Thin layers over `attach` for training frameworks."""
