@@ -3,7 +3,7 @@
 import logging
 import random
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from gradvitals.activity import Activity
@@ -24,7 +24,7 @@ _LEVELS = {Severity.INFO: logging.DEBUG, Severity.WARNING: logging.WARNING, Seve
 
 
 class Link:
-    """Belongs to the sender thread. Others only set `query`, `notice`, `urgent` and `is_closed`, and read the rest."""
+    """Belongs to the sender thread. Others set only `query`, `notice`, `urgent`, `is_closed` and `on_alert`."""
 
     def __init__(self, hello: m.Hello, outbox: Outbox, now_s: float) -> None:
         self.query: m.Query | None = None
@@ -33,6 +33,8 @@ class Link:
         self.is_closed = False
         self.verdict: m.Verdict | None = None
         self.alerts: deque[Incident] = deque(maxlen=100)
+        self.on_alert: Callable[[str, m.Alert], None] = lambda run, alert: None
+        self.kinds_heard: frozenset[str] = frozenset()  # of this attempt's warnings and critical incidents
         self.url: str | None = None
         self.refused = self.superseded = False
         self.last_heard_s = now_s
@@ -61,6 +63,10 @@ class Link:
     @property
     def is_unanswered(self) -> bool:
         return self._patience_s > _FIRST_PATIENCE_S
+
+    @property
+    def has_steps(self) -> bool:
+        return self._outbox.last_sequence > 0
 
     def needs_new_connection(self, now_s: float) -> bool:
         if (query := self.query) is not None and query is not self._hurried_for:
@@ -144,7 +150,7 @@ class Link:
                     self._window_bytes = message.window_bytes
                     self.last_heard_s, self._deadline_s, self._patience_s = now_s, None, _FIRST_PATIENCE_S
                 case m.Alert():
-                    self._announce(message.incident)
+                    self._announce(message)
                 case m.Verdict():
                     self.verdict = message
                 case m.HistogramRequest():
@@ -157,7 +163,11 @@ class Link:
                 case ProtocolError():
                     self._once.warn(type(message), f"cannot understand the collector: {message}")
 
-    def _announce(self, incident: Incident) -> None:
+    def _announce(self, alert: m.Alert) -> None:
+        incident = alert.incident
+        if incident.severity != Severity.INFO and not alert.is_earlier:
+            self.kinds_heard |= {incident.kind}
+        self.on_alert(self._hello.run, alert)
         if all((seen.severity, seen.message) != (incident.severity, incident.message) for seen in self.alerts):
             self.alerts.append(incident)
             say(_LEVELS[incident.severity], f"{incident.severity}: {incident.message}")

@@ -89,6 +89,7 @@ class Stream:
         _streams.add(self)
         self._asking, self._query_numbers = threading.RLock(), itertools.count(1)
         self._final: Verdict | None = None
+        self._has_applied_nan = False
         self._endings, self._may_wait_s = Endings(), -math.inf
         self._outbox = Outbox(settings.outbox_bytes)
         host = printable(socket.gethostname())
@@ -137,7 +138,11 @@ class Stream:
         if self._outbox.put(entry):
             self.once.warn("full", f"the outbox of {self.settings.run} is full; the oldest healthy steps are dropped")
         if entry.suspicion == Suspicion.NON_FINITE:
+            self._has_applied_nan = True
             self._get_out(entry)
+
+    def has_applied_nan(self, *, wait: bool) -> bool:
+        return self._has_applied_nan
 
     def _get_out(self, entry: Entry) -> None:
         """The next line of the loop may end the process, so this is the one place where a step waits, briefly."""

@@ -251,7 +251,7 @@ class Hub:
             told = [
                 one for one in run.log.entries if one.number >= run.log.first_of_attempt and one not in run.unannounced
             ]
-            self._replies[peer] += [m.Alert(entry.incident) for entry in told[-_ALERTS_ON_WELCOME:]]
+            self._replies[peer] += [m.Alert(entry.incident, entry.number) for entry in told[-_ALERTS_ON_WELCOME:]]
         return session
 
     def _forget_archived(self) -> None:
@@ -287,8 +287,9 @@ class Hub:
                 _log.log(_LEVELS[incident.severity], "%s: %s", incident.severity, incident.message)
                 listening = (rank for rank in run.ranks.values() if (run.name, rank.hello.rank) in self._current)
                 lowest = min(listening, key=lambda rank: (rank.is_silent, rank.closed, rank.hello.rank), default=None)
-                for index in {lowest.hello.rank if lowest else None, incident.rank}:
-                    self._send(run, index, m.Alert(incident))
+                first, is_earlier = lowest.hello.rank if lowest else None, entry.number < run.log.first_of_attempt
+                for index in {first, incident.rank}:
+                    self._send(run, index, m.Alert(incident, entry.number, is_earlier, index != first))
             self._ask_for_histogram(run)
 
     def _ask_for_histogram(self, run: LiveRun) -> None:
@@ -304,9 +305,9 @@ class Hub:
         self._asking.remove(session)
         assert session.query is not None
         self._to_acknowledge.add(session)
-        self._replies[session.peer].append(
-            m.Verdict(session.query.number, session.run.audit(), session.run.log.incidents)
-        )
+        log = session.run.log
+        earlier = sum(entry.number < log.first_of_attempt for entry in log.entries)
+        self._replies[session.peer].append(m.Verdict(session.query.number, session.run.audit(), log.incidents, earlier))
 
 
 def _check_hello(hello: m.Hello) -> None:

@@ -240,6 +240,9 @@ class Ack:
 @dataclass(slots=True)
 class Alert:
     incident: Incident
+    number: int = 0  # the same when an incident is corrected or sent again
+    is_earlier: bool = False  # it belongs to an attempt before this one
+    is_copy: bool = False  # for the rank that it names; the lowest rank is told too
 
 
 @dataclass(slots=True)
@@ -247,6 +250,7 @@ class Verdict:
     number: int
     audit: RuntimeAudit
     incidents: list[Incident]
+    earlier: int = 0  # how many of them, from the first, belong to attempts before this one
 
 
 @dataclass(slots=True)

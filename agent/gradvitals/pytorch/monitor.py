@@ -3,7 +3,7 @@
 import hashlib
 import sys
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -12,10 +12,12 @@ from typing import Any
 import torch
 
 from gradvitals.client import Client
+from gradvitals.notifier import OnIncident, check_on_incident
 from gradvitals.pytorch import internals, patches
 from gradvitals.pytorch.capture import Capture
 from gradvitals.pytorch.forward import Forward
 from gradvitals.pytorch.parameters import Parameters
+from gradvitals.pytorch.stopping import Kinds, Stopper, check_stop_on
 from gradvitals.pytorch.watch import Watch
 from gradvitals.settings import DEFAULT_OUTBOX_BYTES, Endpoints, Globs, Payload, Settings, whole_number
 from gradvitals.stream import Stream
@@ -37,6 +39,8 @@ class Monitor(Client):
         *,
         activations: bool,
         trace: bool,
+        stop_on: frozenset[str],
+        on_incident: OnIncident | None,
     ) -> None:
         targets = patches.targets(parallel=settings.world_size > 1 or _is_distributed(), forward=activations or trace)
         names = [check_run_name(f"{settings.run}.opt{i}" if i else settings.run) for i in range(len(optimizers))]
@@ -47,7 +51,9 @@ class Monitor(Client):
                 f"include={list(settings.include)} and exclude={list(settings.exclude)} leave no parameter"
             )
         identity = {"code": _script_digest(), "framework": clean_name(f"torch {torch.__version__}")}
-        super().__init__([Stream(replace(settings, run=name), collector_of=settings.run, **identity) for name in names])
+        streams = [Stream(replace(settings, run=name), collector_of=settings.run, **identity) for name in names]
+        super().__init__(streams, on_incident)
+        self.stopper = Stopper(streams, stop_on, model)
 
         self._forward = Forward(for_trace=trace)
         for parameters in tracked if activations or trace else ():
@@ -79,6 +85,19 @@ class Monitor(Client):
         if (watch := self._watch()) is not None and watch.stream.is_live:
             patches.enter(watch.note, loss, batch, skipped, loss_scale)
 
+    def should_stop(self, *, before_save: bool = False) -> bool:
+        """Whether any rank knows of an incident in `stop_on`. Once true, it stays so.
+
+        With `stop_on` it is one small all-reduce, so every rank must call it at the same point. `before_save` also
+        waits for any step that is still being checked on the device.
+        """
+        return self.stopper.agree(wait=before_save)
+
+    @property
+    def next_step(self) -> int:
+        """The number after the last step reported, or 0."""
+        return max(stream.last_step + stream.link.has_steps for stream in self._streams)
+
     def close(self, timeout_s: float | None = None) -> None:
         """Also leaves the model, the optimizers and torch as they were found."""
         try:
@@ -99,6 +118,7 @@ class Monitor(Client):
 
 
 _asked_for: "weakref.WeakKeyDictionary[Monitor, object]" = weakref.WeakKeyDictionary()
+before_attach: list[Callable[[], None]] = []  # how `gradvitals.run` learns that the script attaches by itself
 
 
 def attach(
@@ -116,12 +136,20 @@ def attach(
     outbox_bytes: int = DEFAULT_OUTBOX_BYTES,
     activations: bool = True,
     trace: bool = False,
+    stop_on: Kinds = None,
+    on_incident: OnIncident | None = None,
 ) -> Monitor:
     """Reports each optimizer step's gradients: accumulated, unscaled and before clipping.
 
     Steps count from `step`, skipped ones included. Optimizers after the first report as `RUN.opt1` and on. Raises for
     a wrong argument here. After that, nothing raises into the loop or waits for the collector.
+
+    `stop_on` names the kinds of incident that make `should_stop` true. `on_incident` is called with each new incident,
+    on a thread of its own.
     """
+    stop_on, on_incident = check_stop_on(stop_on), check_on_incident(on_incident)
+    for listener in before_attach:
+        listener()
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {_shown(model)}")
     optimizers = list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
@@ -140,7 +168,16 @@ def attach(
     for earlier, asked_then in list(_asked_for.items()):
         if asked_then == asked and earlier._gives_way_to(model, optimizers):
             earlier.close()
-    monitor = Monitor(model, optimizers, settings, step, activations=activations, trace=trace)
+    monitor = Monitor(
+        model,
+        optimizers,
+        settings,
+        step,
+        activations=activations,
+        trace=trace,
+        stop_on=stop_on,
+        on_incident=on_incident,
+    )
     _asked_for[monitor] = asked
     return monitor
 
