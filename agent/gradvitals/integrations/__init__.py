@@ -1,0 +1,1 @@
+"""Thin layers over `attach`, one for each framework. Each imports its framework, and nothing else imports them."""

@@ -1,0 +1,34 @@
+"""What the callbacks and `gradvitals.run` need to know of a trainer, with no import of its framework."""
+
+import sys
+import traceback
+from typing import Any
+
+# The modules and the method in whose frame each trainer is `self` while it trains.
+HUGGING_FACE = ("transformers.trainer",), "train"
+LIGHTNING = ("lightning.pytorch.trainer.trainer", "pytorch_lightning.trainer.trainer"), "_run_stage"
+
+
+def running(kind: tuple[tuple[str, ...], str]) -> Any:
+    """The trainer that has led to this call, or None. Hugging Face's does not show itself to its callbacks."""
+    modules, method = kind
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_code.co_name == method and frame.f_globals.get("__name__") in modules:
+            return frame.f_locals.get("self")
+    return None
+
+
+def lightning_step(trainer: Any) -> int:
+    """Its `global_step` adds up the steps of all the optimizers."""
+    return int(trainer.global_step) // max(len(trainer.optimizers), 1)
+
+
+def step_of_running_trainer() -> int | None:
+    if (trainer := running(HUGGING_FACE)) is not None:
+        return int(trainer.state.global_step)
+    return None if (trainer := running(LIGHTNING)) is None else lightning_step(trainer)
+
+
+def is_engine(model: object) -> bool:
+    """DeepSpeed's, which `attach` takes with no optimizer."""
+    return isinstance(model, getattr(sys.modules.get("deepspeed"), "DeepSpeedEngine", ()))
