@@ -1,0 +1,69 @@
+"""Finds the model that some optimizers train, among all the modules that the process has."""
+
+import gc
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from torch.nn import Module, ModuleDict
+
+from gradvitals.pytorch import internals
+
+
+def parameters_of(optimizers: Iterable[Any]) -> dict[int, int]:
+    """The id of each parameter, with its place among them."""
+    ids = (id(parameter) for one in optimizers for group in one.param_groups for parameter in group["params"])
+    return {identity: place for place, identity in enumerate(ids)}
+
+
+def holds_any(module: Module, parameters: dict[int, int]) -> bool:
+    return any(id(parameter) in parameters for parameter in module.parameters())
+
+
+def without_doubles(optimizers: list[Any]) -> list[Any]:
+    """Of an optimizer that wraps another, the inner one steps on the same groups, or else on only a shard of them."""
+    doubles = set()
+    for outer in optimizers:
+        for inner in optimizers:
+            if any(value is inner for value in vars(outer).values()):
+                doubles.add(id(outer if outer.param_groups is inner.param_groups else inner))
+    return [one for one in optimizers if id(one) not in doubles]
+
+
+def model_of(optimizers: list[Any], called: Module | None) -> Module:
+    """The outermost module around their parameters, so that one left out of the optimizer shows. Or several, by name.
+
+    Every rank must find the same, so nothing depends on the order of the objects in memory.
+    """
+    wanted = parameters_of(optimizers)
+    held = {root: {id(one) for one in root.parameters()} for root in _roots(called)}
+    chosen: list[tuple[int, Module]] = []
+
+    def merit(root: Module) -> tuple[object, ...]:
+        size = sum(1 for _ in root.modules())
+        return len(held[root] & wanted.keys()), root is called, -size, type(root).__name__
+
+    while held and (covered := held[best := max(held, key=merit)] & wanted.keys()):
+        chosen.append((min(map(wanted.pop, covered)), best))
+    if len(chosen) == 1:
+        return chosen[0][1]
+    several = ModuleDict()
+    for place, (_, root) in enumerate(sorted(chosen, key=lambda pair: pair[0])):
+        name = _name_of(root)
+        several[f"{name}_{place}" if hasattr(several, name) else name] = root
+    return several
+
+
+def _roots(called: Module | None) -> list[Module]:
+    # `isinstance` would wake lazy proxies. A module whose constructor is running, or has failed, may have nothing yet.
+    modules = [one for one in gc.get_objects() if issubclass(type(one), Module) and hasattr(one, "training")]
+    modules += [] if called is None else [called]  # `gc.freeze` hides objects
+    inner = {id(child) for module in modules for child in internals.children(module).values()}
+    return [module for module in modules if id(module) not in inner]
+
+
+def _name_of(root: Module) -> str:
+    """The script's global variable for it, or else its class."""
+    inner = internals.unwrap(root)
+    names = (name for name, value in vars(sys.modules["__main__"]).items() if value is root or value is inner)
+    return next(names, type(inner).__name__)
