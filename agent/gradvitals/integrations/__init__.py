@@ -1,1 +1,1 @@
-"""Thin layers over `attach`, one for each framework. Each imports its framework, and nothing else imports them."""
+"""Thin layers over `attach`, one for each framework. Importing this package imports none of the frameworks."""

@@ -8,18 +8,18 @@ from types import ModuleType
 from gradvitals.log import say
 
 
-def require(name: str, *, oldest: tuple[int, int], extra: str) -> ModuleType:
-    """Raises for a release before `oldest`. A later major release may well work, so it only gets a warning."""
-    package, wanted = name.partition(".")[0], f">={oldest[0]}.{oldest[1]},<{oldest[0] + 1}"
+def require(name: str, *, oldest: tuple[int, int], below: int, extra: str) -> ModuleType:
+    """Raises for a release before `oldest`. Major release `below` and on may well work, so they get a warning."""
+    package, wanted = name.partition(".")[0], f">={oldest[0]}.{oldest[1]},<{below}"
     needs, advice = f"gradvitals needs {package}{wanted} for this callback", f"pip install 'gradvitals[{extra}]'"
     try:
         module = importlib.import_module(name)
     except ImportError as error:
-        raise ImportError(f"{needs}, and cannot import it ({error}): {advice}", name=package) from None
+        raise ModuleNotFoundError(f"{needs}, and cannot import it ({error}): {advice}", name=package) from None
     version = str(getattr(module, "__version__", "of no known version"))
     release = tuple(map(int, re.findall(r"\d+", version)[:2]))
     if release < oldest:
         raise ImportError(f"{needs}, and found {package} {version}: {advice}", name=package)
-    if release[0] > oldest[0]:
+    if release[0] >= below:
         say(logging.WARNING, f"{package} {version} is newer than the releases that gradvitals supports ({wanted})")
     return module
