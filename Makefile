@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test test-deploy test-slow lint generate bench example
+.PHONY: demo test test-deploy test-frameworks test-gpu test-slow lint generate bench example
 
 demo: .venv/core.stamp
 	$(BIN)/gradvitals demo
@@ -13,22 +13,32 @@ test: .venv/dev.stamp
 test-deploy: .venv/deploy.stamp
 	PATH="$$PATH:$(CURDIR)/.venv/tools/bin:$(CURDIR)/.venv/node_modules/.bin" $(BIN)/pytest tests/deploy
 
+test-frameworks: .venv/frameworks.stamp
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pytest tests/frameworks
+
+# In your own environment, since the build of torch must suit the machine.
+test-gpu:
+	$(PYTHON) -m pip install --quiet --editable . ml-dtypes psutil pytest pytest-timeout transformers
+	$(PYTHON) -m pytest -m gpu
+	$(PYTHON) benchmarks/bench_gpu.py
+
 generate: .venv/deploy.stamp
 	$(BIN)/python tools/generate.py
 
 test-slow: .venv/dev.stamp
 	$(BIN)/pytest -m slow
 
-lint: .venv/dev.stamp
+lint: .venv/frameworks.stamp
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict
 
-bench: .venv/dev.stamp
+bench: .venv/frameworks.stamp
 	$(BIN)/python benchmarks/bench_scan.py
 	$(BIN)/python benchmarks/bench_agent.py
 	$(BIN)/python benchmarks/bench_ranks.py
 	$(BIN)/python benchmarks/bench_forward.py
+	$(BIN)/python benchmarks/bench_integrations.py
 	$(BIN)/python benchmarks/bench_audit.py
 	$(BIN)/python benchmarks/bench_collector.py
 
@@ -44,6 +54,10 @@ example: .venv/dev.stamp
 .venv/dev.stamp: .venv/core.stamp
 	$(PIP) torch==2.13.0
 	$(PIP) --editable '.[dev]'
+	touch $@
+
+.venv/frameworks.stamp: .venv/dev.stamp
+	$(PIP) --editable '.[frameworks-dev]'
 	touch $@
 
 .venv/deploy.stamp: .venv/dev.stamp

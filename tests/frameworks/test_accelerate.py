@@ -6,9 +6,9 @@ import pytest
 import torch
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState, GradientState
-from hugging_face import accelerate_loop
 
 import gradvitals
+from hugging_face import accelerate_loop
 from training import make_model, weight_bytes
 from wire import told
 

@@ -12,9 +12,9 @@ import pytorch_lightning
 import torch
 from lightning.pytorch.callbacks import Callback, ModelCheckpoint
 from lightning.pytorch.plugins import MixedPrecision
-from lit import Automatic, Manual, Regression, fit, fit_on_two_ranks, loader
 
 from gradvitals.integrations.lightning import GradvitalsCallback
+from lit import Automatic, Manual, Regression, fit, fit_on_two_ranks, loader
 from processes import ROOT, free_port
 from training import weight_bytes
 from wire import told

@@ -4,11 +4,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from hugging_face import Poison, checkpoints, language_model, logged, make_trainer
 from peft import LoraConfig, get_peft_model
 from transformers import TrainerCallback
 
 from gradvitals.integrations.transformers import GradvitalsCallback
+from hugging_face import Poison, checkpoints, language_model, logged, make_trainer
 from processes import torchrun
 from training import weight_bytes
 from wire import told

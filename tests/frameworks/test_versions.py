@@ -26,13 +26,13 @@ def claim(monkeypatch, framework, version):
 def test_a_missing_framework_is_one_line(monkeypatch, framework):
     for name in PACKAGES[framework]:
         monkeypatch.setitem(sys.modules, name, None)
-    with pytest.raises(ImportError, match=rf"^gradvitals needs {framework}>=.*cannot import.*\[{framework}\]'$"):
+    with pytest.raises(ImportError, match=rf"^this integration of .*cannot import.*: pip install '{framework}>=.*'$"):
         load(framework)
 
 
 def test_an_old_release_is_one_line(monkeypatch, framework):
     claim(monkeypatch, framework, "1.10.0rc1")
-    with pytest.raises(ImportError, match=rf"^gradvitals needs {framework}>=.*found {framework} 1\.10\.0rc1: pip.*$"):
+    with pytest.raises(ImportError, match=rf"^this integration of .*found {framework} 1\.10\.0rc1: pip.*$"):
         load(framework)
 
 

@@ -10,7 +10,7 @@ def _packages() -> list[ModuleType]:
     packages, errors = [], []
     for name in ("lightning.pytorch", "pytorch_lightning"):
         try:
-            packages.append(require(name, oldest=(2, 2), below=3, extra="lightning"))
+            packages.append(require(name, oldest=(2, 2), below=3))
         except ImportError as error:
             errors.append(error)
     if not packages:  # a release that is too old says more than a package that is missing

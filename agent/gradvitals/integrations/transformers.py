@@ -4,7 +4,7 @@ from typing import Any
 
 from gradvitals.integrations.versions import require
 
-require("transformers", oldest=(4, 57), below=6, extra="transformers")
+require("transformers", oldest=(4, 57), below=6)
 
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments  # noqa: E402
 

@@ -8,10 +8,10 @@ from types import ModuleType
 from gradvitals.log import say
 
 
-def require(name: str, *, oldest: tuple[int, int], below: int, extra: str) -> ModuleType:
+def require(name: str, *, oldest: tuple[int, int], below: int) -> ModuleType:
     """Raises for a release before `oldest`. Major release `below` and on may well work, so they get a warning."""
     package, wanted = name.partition(".")[0], f">={oldest[0]}.{oldest[1]},<{below}"
-    needs, advice = f"gradvitals needs {package}{wanted} for this callback", f"pip install 'gradvitals[{extra}]'"
+    needs, advice = f"this integration of gradvitals needs {package}", f"pip install '{package}{wanted}'"
     try:
         module = importlib.import_module(name)
     except ImportError as error:
