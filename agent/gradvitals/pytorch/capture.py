@@ -7,7 +7,7 @@ closure's first call). `edits` deals with a loop that changes its gradients befo
 import operator
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from gradvitals.notes import read_number
@@ -36,6 +36,10 @@ _ALL_COMPILED = (
 _IN_A_GRAPH = (
     "the optimizer's step is captured in a CUDA graph, whose replays go unchecked. Leave the step outside the graph, "
     "or publish the gradients with `Agent`."
+)
+_TAKEN_OVER = (
+    "DeepSpeed has taken over the gradients, so the steps go unchecked. Attach to the engine, after "
+    "`deepspeed.initialize` or Accelerate's `prepare`."
 )
 _MOST_CLIPS = 64  # that a step remembers
 
@@ -178,8 +182,8 @@ class Capture:
     def before_step(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not self.stream.is_live:
             return None
-        if is_capturing():
-            self.stream.give_notice(_IN_A_GRAPH)
+        if is_capturing() or self.parameters.is_taken_over:
+            self.stream.give_notice(_TAKEN_OVER if self.parameters.is_taken_over else _IN_A_GRAPH)
             return None
         # A fused optimizer is called even after an overflow, and skips by itself.
         found_inf = getattr(optimizer, "found_inf", None) if self._in_scaler_step else None
@@ -311,10 +315,11 @@ class Capture:
             differs = when_known(operator.ne, far_glance, self._probe.with_values(glance))
             step.edited = when_known(operator.or_, step.edited, differs)
 
+    def _left_out(self) -> Sequence[int]:
+        return self.parameters.orphans if self._step.orphans_are_stale else ()
+
     def _shoot(self) -> Shot:
-        spans, frozen = self.parameters.locate_gradients(
-            self.parameters.orphans if self._step.orphans_are_stale else ()
-        )
+        spans, frozen = self.parameters.locate_gradients(self._left_out())
         layout = self.parameters.layout
         terms = terms_of(self.parameters) if self.parameters.has_terms else []
         return Shot(layout, self.stream.read(spans, layout.names, frozen), not self._step.unscaled, terms)

@@ -21,6 +21,7 @@ class Item:
     prefix: str = ""  # of its pipeline stage
     spread: Spread | None = None  # as DDP or FSDP1 has it
     part: FlatPart | None = None
+    shape: torch.Size | None = None  # of the whole parameter, if the tensor has another
     optimizers: frozenset[int] = frozenset()
     is_outside: bool = False  # only an optimizer has it
     is_copy: bool = False  # the optimizer's copy, in another dtype, of a parameter of the model

@@ -12,6 +12,8 @@ from typing import Any
 import torch
 
 from gradvitals.client import Client
+from gradvitals.integrations.deepspeed.engine import Engine
+from gradvitals.integrations.deepspeed.support import is_engine, refuse_parts_of_an_engine
 from gradvitals.pytorch import internals, patches
 from gradvitals.pytorch.capture import Capture
 from gradvitals.pytorch.forward import Forward
@@ -35,13 +37,17 @@ class Monitor(Client):
         optimizers: list[Any],
         settings: Settings,
         step: int,
+        engine: Engine | None,
         *,
         activations: bool,
         trace: bool,
     ) -> None:
         targets = patches.targets(parallel=settings.world_size > 1 or _is_distributed(), forward=activations or trace)
         names = [check_run_name(f"{settings.run}.opt{i}" if i else settings.run) for i in range(len(optimizers))]
-        tracked = [Parameters(model, optimizers, i, settings) for i in range(len(optimizers))]
+        if engine is None:
+            tracked = [Parameters(model, optimizers, i, settings) for i in range(len(optimizers))]
+        else:
+            tracked, targets = [engine.parameters(settings)], targets | engine.targets
         # Another rank, such as another stage of a pipeline, may hold what the globs are meant for.
         if settings.world_size == 1 and (settings.include or settings.exclude) and not any(p.items for p in tracked):
             raise ValueError(
@@ -62,7 +68,9 @@ class Monitor(Client):
         self._handles = []
         captures = []
         for stream, parameters, optimizer in zip(self._streams, tracked, optimizers, strict=True):
-            captures.append(capture := Capture(watch, stream, parameters, optimizer, step))
+            captures.append(
+                capture := (engine.capture if engine else Capture)(watch, stream, parameters, optimizer, step)
+            )
             self._handles += [
                 optimizer.register_step_pre_hook(patches.hook(capture.before_step)),
                 optimizer.register_step_post_hook(patches.hook(capture.after_step)),
@@ -105,10 +113,10 @@ _asked_for: "weakref.WeakKeyDictionary[Monitor, object]" = weakref.WeakKeyDictio
 
 def attach(
     model: torch.nn.Module,
-    optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer],
+    optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | None = None,
     run: str | None = None,
     *,
-    step: int = 0,
+    step: int | None = None,
     endpoint: Endpoints = None,
     token: str | None = None,
     payload: Payload = "auto",
@@ -121,11 +129,17 @@ def attach(
 ) -> Monitor:
     """Reports each optimizer step's gradients: accumulated, unscaled and before clipping.
 
+    A DeepSpeed engine takes the model's place, needs no optimizer, and numbers the steps unless `step` is given.
+
     Steps count from `step`, skipped ones included. Optimizers after the first report as `RUN.opt1` and on. Raises for
     a wrong argument here. After that, nothing raises into the loop or waits for the collector.
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {_shown(model)}")
+    if engine := Engine(model, optimizer, numbers_steps=step is None) if is_engine(model) else None:
+        model, optimizer = engine.model, engine.optimizer
+    else:
+        refuse_parts_of_an_engine(model, optimizer)
     optimizers = list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
     for one in optimizers or [optimizer]:
         if not isinstance(one, torch.optim.Optimizer):
@@ -136,13 +150,13 @@ def attach(
     for name, value in (("activations", activations), ("trace", trace)):
         if not isinstance(value, bool):
             raise TypeError(f"{name} must be True or False, got {_shown(value)}")
-    step = whole_number("step", step, 0, MAX_STEP)
+    step = whole_number("step", 0 if step is None else step, 0, MAX_STEP)
     settings = Settings.resolve(run, None, None, endpoint, token, payload, outbox_bytes, include, exclude, sharded)
     asked = run, settings.endpoints
     for earlier, asked_then in list(_asked_for.items()):
         if asked_then == asked and earlier._gives_way_to(model, optimizers):
             earlier.close()
-    monitor = Monitor(model, optimizers, settings, step, activations=activations, trace=trace)
+    monitor = Monitor(model, optimizers, settings, step, engine, activations=activations, trace=trace)
     _asked_for[monitor] = asked
     return monitor
 

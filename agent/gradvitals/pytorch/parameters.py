@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import math
 import operator
 import weakref
 from collections.abc import Callable, Sequence
@@ -10,6 +11,7 @@ from typing import Any
 
 import torch
 
+from gradvitals.integrations.deepspeed.support import is_under_zero
 from gradvitals.layouts import make_layout, split_by_hand, with_forms
 from gradvitals.pytorch import internals
 from gradvitals.pytorch.inventory import Inventory, Item
@@ -77,13 +79,19 @@ class Parameters:
         wanted = set(map(id, tensors))
         return [position for position, tensor in enumerate(self.tensors) if id(tensor) in wanted]
 
+    def positions_in_groups(self, numbers: list[int]) -> list[int]:
+        groups = optimizer.param_groups if (optimizer := self._optimizers[self._index]()) else []
+        return self.positions_of(
+            [p for number, group in enumerate(groups) if number in numbers for p in group["params"]]
+        )
+
     def has_strays(self) -> bool:
         """Whether the optimizer holds tensors that are not in the model and get no gradient."""
         return any(item.is_outside and item.tensor.grad is None for item in self.items)
 
     def locate_gradients(self, left_out: Sequence[int]) -> tuple[Spans, list[int]]:
         """What this rank holds of the gradients, and the positions of those that are frozen or left out."""
-        gradients: list[Any] = [p.grad if p.requires_grad else None for p in self.tensors]
+        gradients = self._held_gradients()
         moved = False
         for i in self._dtensors:
             if gradients[i] is not None and gradients[i].placements != self._placements[i]:  # a gradient has its own
@@ -109,6 +117,10 @@ class Parameters:
             return gradient[item.part.span] if item.part.original is None else gradient
         return internals.local_part(gradient) if internals.is_dtensor(gradient) else gradient
 
+    def size_at(self, position: int) -> int:
+        item = self.items[position]
+        return math.prod(item.tensor.shape if item.shape is None else item.shape)
+
     def weights_at(self, position: int) -> Any:
         """None where they are split in another way than their gradient."""
         item = self.items[position]
@@ -122,6 +134,12 @@ class Parameters:
         )
         return internals.local_part(item.tensor).detach() if alike else None
 
+    def _held_gradients(self) -> list[Any]:
+        return [p.grad if p.requires_grad else None for p in self.tensors]
+
+    def _take_inventory(self, model: torch.nn.Module) -> Inventory:
+        return Inventory(model, [reference() for reference in self._optimizers], self._wrappers)
+
     def _members(self) -> list[Any]:
         members = list(itertools.chain.from_iterable(self._views))
         for reference in self._optimizers:
@@ -130,7 +148,7 @@ class Parameters:
         return members
 
     def _rescan(self, model: torch.nn.Module) -> None:
-        inventory = Inventory(model, [reference() for reference in self._optimizers], self._wrappers)
+        inventory = self._take_inventory(model)
         self._views = inventory.views
         self._seen = self._members()
         items = [item for item in inventory.items if self._is_mine(item)]
@@ -148,6 +166,7 @@ class Parameters:
         self.ddps = [weakref.ref(ddp) for ddp in inventory.ddps]
         self.orphans = [i for i, item in enumerate(items) if not item.optimizers]
         self.is_staged = any(item.prefix for item in items)
+        self.is_taken_over = is_under_zero(self.tensors)
         self.has_copies = any(item.is_copy for item in items)
         self._dtensors = [i for i, tensor in enumerate(self.tensors) if internals.is_dtensor(tensor)]
         self._placements = {i: self.tensors[i].placements for i in self._dtensors}
@@ -187,4 +206,5 @@ class Parameters:
 def _form_of(item: Item) -> tuple[Any, Any]:
     if torch.nn.parameter.is_lazy(item.tensor):
         return None, None
-    return (item.tensor if item.part is None else item.part).shape, item.tensor.dtype
+    shape = (item.tensor if item.part is None else item.part).shape
+    return shape if item.shape is None else item.shape, item.tensor.dtype

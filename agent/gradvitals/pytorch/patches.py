@@ -22,6 +22,7 @@ from gradvitals.stream import Stream
 from gradvitals_kernels.devices.ports import is_capturing
 
 Call = Callable[..., Any]
+Wrap = Callable[[Call], Call]
 F = TypeVar("F", bound=Call)
 
 
@@ -132,7 +133,7 @@ def _wrap_clip_by_value(original: Call) -> Call:
     return clip
 
 
-def _wrap_scaler(before: str, after: str) -> Callable[[Call], Call]:
+def _wrap_scaler(before: str, after: str) -> Wrap:
     def wrap(original: Call) -> Call:
         def method(self: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
             if not self.is_enabled():
@@ -147,7 +148,7 @@ def _wrap_scaler(before: str, after: str) -> Callable[[Call], Call]:
     return wrap
 
 
-def _around(before: str | None, after: str | None, told: int = 1) -> Callable[[Call], Call]:
+def around(before: str | None, after: str | None, told: int = 1) -> Wrap:
     """The events get the first `told` arguments."""
 
     def wrap(original: Call) -> Call:
@@ -165,41 +166,41 @@ def _around(before: str | None, after: str | None, told: int = 1) -> Callable[[C
     return wrap
 
 
-_WRAPPERS: dict[str, Callable[[Call], Call]] = {
+_WRAPPERS: dict[str, Wrap] = {
     "backward": _wrap_backward,
     "module call": lambda original: taps.call,
     "clip by norm": _wrap_clip_by_norm,
     "clip by value": _wrap_clip_by_value,
     "unscale": _wrap_scaler("before_unscale", "after_unscale"),
     "scaler step": _wrap_scaler("before_scaler_step", "after_scaler_step"),
-    "graph replay": _around("before_replay", None, told=0),
-    "wrapper made": _around(None, "meet_wrapper"),
-    "wrapper used": _around("meet_wrapper", None),
-    "DDP forward": _around("before_ddp_forward", None),
-    "joined": _around(None, "after_joined_pass"),
-    "FSDP1 clip": _around("before_fsdp1_clip", "after_clip"),
-    "FSDP1 backward": _around("in_fsdp1_backward", None, told=2),
-    "FSDP2 backward": _around("in_fsdp2_backward", None),
-    "FSDP2 reduce": _around("before_fsdp2_reduction", None, told=2),
-    "stage loss": _around(None, "after_stage_forward", told=2),
-    "stage done": _around(None, "after_stage"),
+    "graph replay": around("before_replay", None, told=0),
+    "wrapper made": around(None, "meet_wrapper"),
+    "wrapper used": around("meet_wrapper", None),
+    "DDP forward": around("before_ddp_forward", None),
+    "joined": around(None, "after_joined_pass"),
+    "FSDP1 clip": around("before_fsdp1_clip", "after_clip"),
+    "FSDP1 backward": around("in_fsdp1_backward", None, told=2),
+    "FSDP2 backward": around("in_fsdp2_backward", None),
+    "FSDP2 reduce": around("before_fsdp2_reduction", None, told=2),
+    "stage loss": around(None, "after_stage_forward", told=2),
+    "stage done": around(None, "after_stage"),
 }
 
 
-def targets(*, parallel: bool, forward: bool) -> dict[tuple[Any, str], str]:
+def targets(*, parallel: bool, forward: bool) -> dict[tuple[Any, str], Wrap]:
     """Raises if this torch lacks one."""
     wanted = internals.TARGETS | (internals.PARALLEL_TARGETS if parallel else {})
     wanted |= internals.FORWARD_TARGETS if forward else {}
-    return {internals.resolve(target): kind for target, kind in wanted.items()}
+    return {internals.resolve(target): _WRAPPERS[kind] for target, kind in wanted.items()}
 
 
-def add(listeners: list[Listener], wanted: dict[tuple[Any, str], str]) -> None:
+def add(listeners: list[Listener], wanted: dict[tuple[Any, str], Wrap]) -> None:
     with _lock:
         _listen([*_live(), *listeners])
-        for (owner, name), kind in wanted.items():
+        for (owner, name), wrap in wanted.items():
             if (owner, name) not in _installed:
                 original = getattr(owner, name)
-                wrapper = _WRAPPERS[kind](original)
+                wrapper = wrap(original)
                 if original is not None:
                     functools.update_wrapper(wrapper, original, updated=())
                 _installed[owner, name] = original, wrapper

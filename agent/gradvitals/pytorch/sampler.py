@@ -13,6 +13,7 @@ from gradvitals.pytorch.forward import Forward
 from gradvitals.pytorch.parameters import Parameters
 from gradvitals.pytorch.weights import Weights
 from gradvitals.stream import Stream
+from gradvitals_kernels import Summaries
 from gradvitals_kernels.later import known_or, value_of, when_known
 from gradvitals_protocol.messages import Facts, Layout, Sample
 
@@ -50,22 +51,22 @@ class Sampler:
                 facts.origin = find_origin(not math.isfinite(facts.loss or 0), not shot.reading.is_finite())
             layout = self._outliner.outline(shot.layout, modules, ties)
             if add_weights and not facts.skipped and shot.layout is weighed:
-                add_weights()
+                add_weights(shot.reading.summaries)
             if sample and measured:
                 self._outliner.fill(sample, {name: value_of(figures) for name, figures in measured.items()})
             return layout, sample
 
         return finish
 
-    def _sample_weights(self, sample: Sample, facts: Facts) -> Callable[[], None] | None:
+    def _sample_weights(self, sample: Sample, facts: Facts) -> Callable[[Summaries], None] | None:
         if (optimizer := self._optimizer()) is None:
             return None
         epsilon = optimizer.defaults.get("eps")
         sample.epsilon = epsilon if type(epsilon) is float and epsilon > 0 else None
         if facts.skipped:
             return None
-        idle = (group for group in optimizer.param_groups if known_or(_rate_of(group, self._stream), None) == 0)
-        return self._weights.after_update(sample, facts.step, [p for group in idle for p in group["params"]])
+        rates = [known_or(_rate_of(group, self._stream), None) for group in optimizer.param_groups]
+        return self._weights.after_update(sample, facts.step, [i for i, rate in enumerate(rates) if rate == 0])
 
 
 def _rate_of(group: dict[str, Any], stream: Stream) -> Number:

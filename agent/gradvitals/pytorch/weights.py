@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from gradvitals.pytorch.parameters import Parameters
 from gradvitals_kernels import Summaries
@@ -39,18 +38,19 @@ class Weights:
         turn = [i for i in range(first, self._next) if self._is_trained(i)]
         self._before = step, parameters.layout, turn, self._pick(turn)
 
-    def after_update(self, sample: Sample, step: int, without_rate: list[Any]) -> Callable[[], None]:
-        """Reads the weights now. The function that it returns fills the sample, once they are known."""
+    def after_update(self, sample: Sample, step: int, groups_without_rate: list[int]) -> Callable[[Summaries], None]:
+        """Reads the weights now. The function that it returns fills the sample, given the step's gradients."""
         parameters, before, self._before = self._parameters, self._before, None
         moves: Soon[Moves] = []
         if before is not None and before[:2] == (step, parameters.layout):
             turn, old = before[2:]
-            moves = when_known(_compare, turn, [parameters.tensors[i].numel() for i in turn], old, self._pick(turn))
+            moves = when_known(_compare, turn, [parameters.size_at(i) for i in turn], old, self._pick(turn))
         recent = known_or(moves, self._last_moves)
         nothing_moved = bool(recent) and not any(moved for _, moved, _, _ in recent)
-        find_stuck = self._look_for_stuck(parameters.positions_of(without_rate) if without_rate else [], nothing_moved)
+        without_rate = parameters.positions_in_groups(groups_without_rate) if groups_without_rate else []
+        find_stuck = self._look_for_stuck(without_rate, nothing_moved)
 
-        def fill() -> None:
+        def fill(gradients: Summaries) -> None:
             self._last_moves = value_of(moves)
             for position, moved, size, is_whole in self._last_moves:
                 # No change among a few of its values says little of a tensor, as of an embedding's rows.
@@ -58,13 +58,13 @@ class Weights:
                     sample.updated.append(position)
                     sample.update_norms.append(moved)
                     sample.weight_norms.append(size)
-            sample.stuck, sample.stuck_because = find_stuck()
+            sample.stuck, sample.stuck_because = find_stuck(gradients)
 
         return fill
 
     def _look_for_stuck(
         self, without_rate: list[int], nothing_moved: bool
-    ) -> Callable[[], tuple[list[int], str | None]]:
+    ) -> Callable[[Summaries], tuple[list[int], str | None]]:
         """The suspects are read whole, since an update may touch only a few rows.
 
         An optimizer that is not attached may be moving the parameters that seem to have none.
@@ -72,14 +72,12 @@ class Weights:
         parameters, orphans = self._parameters, self._parameters.orphans
         suspects = range(len(parameters.tensors)) if nothing_moved else sorted({*orphans, *without_rate})
         ids = {i: id(parameters.tensors[i]) for i in suspects if self._is_trained(i)}
-        soon: Soon[dict[int, int]] = {}
-        if ids:
-            reads = parameters.weights_at, parameters.gradient_at
-            soon = when_known(_digests_of, ids, *(summarize_spans(locate(map(read, ids))) for read in reads))
+        reads = (parameters.weights_at, parameters.gradient_at) if ids else ()
+        soon = [summarize_spans(locate(map(read, ids))) for read in reads]
         why_left_out = _REPLACED if orphans and parameters.has_strays() else _LEFT_OUT
 
-        def find() -> tuple[list[int], str | None]:
-            digests = value_of(soon)
+        def find(gradients: Summaries) -> tuple[list[int], str | None]:
+            digests = _digests_of(list(ids), gradients, *map(value_of, soon)) if ids else {}
             stuck = [i for i, digest in digests.items() if self._digests.get(ids[i]) == digest]
             self._digests = {ids[i]: digest for i, digest in digests.items()}
             if left_out := sorted(set(stuck).intersection(orphans)):
@@ -104,7 +102,7 @@ def _compare(positions: list[int], sizes: list[int], old: Table, new: Table) -> 
     return list(zip(positions, moved, norms, [size <= old.shape[1] for size in sizes], strict=True))
 
 
-def _digests_of(positions: Sequence[int], weights: Summaries, gradients: Summaries) -> dict[int, int]:
-    """Of those whose gradient is not zero."""
-    flowing = (gradients.table[:, NORM] > 0) & (weights.table[:, COUNT] > 0)
+def _digests_of(positions: list[int], reported: Summaries, weights: Summaries, left: Summaries) -> dict[int, int]:
+    """Of those whose gradient is not zero. An update may clear a gradient, and a step may not report one."""
+    flowing = ((reported.table[positions, NORM] > 0) | (left.table[:, NORM] > 0)) & (weights.table[:, COUNT] > 0)
     return {i: hash(row.tobytes()) for i, row, flows in zip(positions, weights.table, flowing, strict=True) if flows}

@@ -1,0 +1,1 @@
+"""`attach(engine)`. Nothing here imports DeepSpeed before it is handed an engine."""
