@@ -26,7 +26,7 @@ from torch import nn
 
 import accelerator
 import gradvitals
-from deepspeed_cases import GUILTY, HEALTHY, LIMIT, LONG, ON_DEVICE, SPOILED, config
+from deepspeed_cases import GUILTY, HEALTHY, LIMIT, LONG, OFFLOAD, ON_DEVICE, SPOILED, config
 from gradvitals import log
 from jobs import named
 
@@ -330,6 +330,18 @@ def too_early(run):
     job.monitor.close(timeout_s=60)
 
 
+def bypassed(run):
+    job = Job(config(2, **OFFLOAD))
+    job.optimizer._update_scale = job.optimizer.loss_scaler.update_scale
+    return train(job, run, 3)
+
+
+def noted(run):
+    job = Job(config(1))
+    with gradvitals.attach(job.engine, run=run) as monitor:
+        job.step(lambda loss: (monitor.note(loss=1.5, batch="seventh"), loss)[1])
+
+
 def example(run):
     script = str(Path(__file__).parents[2] / "examples/train_deepspeed.py")
     arguments = [script, "--stage", "3", "--steps", "16", "--nan-at", "4"]
@@ -363,8 +375,7 @@ def cases(folder):
     for stage in range(4):
         yield f"loud-{stage}", lambda run, stage=stage: train(Job(config(stage)), run, 20, louder)
     yield from ((f"device-{name}", on_device) for name in ON_DEVICE)
-    yield "example", example
-    yield "stopped", stopped_at_a_nan
+    yield from {"example": example, "stopped": stopped_at_a_nan, "bypassed": bypassed, "noted": noted}.items()
     searching = {"fp16": {"enabled": True, "initial_scale_power": 18, "loss_scale_window": 4, "hysteresis": 1}}
     for stage in (2, 3):
         yield f"scaled-{stage}", lambda run, stage=stage: train(Job(config(stage, searching)), run, 16)
@@ -375,11 +386,8 @@ def cases(folder):
     yield "resumed", lambda run: resumed(run, folder)
     yield "renumbered", lambda run: resumed(run, folder, step=100)
     yield from {"by-hand": clipped_by_hand, "two": two_engines, "closed": closed, "freed": freed}.items()
-    yield from {
-        "accelerated": accelerated,
-        "refusals": refusals,
-        "pipeline": pipeline,
-    }.items()  # these leave state behind
+    # Last, since they leave process groups and settings behind.
+    yield from {"accelerated": accelerated, "refusals": refusals, "pipeline": pipeline}.items()
 
 
 def main(folder, *only):

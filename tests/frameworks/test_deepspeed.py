@@ -107,7 +107,7 @@ def test_a_nan_in_forward_names_the_module_even_if_the_job_stops_there(incidents
 
 @pytest.mark.parametrize("stage", range(4))
 def test_a_rank_that_is_far_from_its_peer_is_a_suspect(incidents, stage):
-    assert ("suspect_rank", 5, GUILTY) in incidents(f"loud-{stage}", "kind", "step", "rank")
+    assert ("suspect_rank", GUILTY) in incidents(f"loud-{stage}", "kind", "rank")
 
 
 @pytest.mark.parametrize("run", ["scaled-2", "scaled-3"])
@@ -172,6 +172,16 @@ def test_on_a_device_the_figures_are_the_same_and_nothing_waits(truths, collecto
     assert truth["waits"] == []
     assert_exact(report, truth["steps"], rounding_of(name))
     assert report["statistics"]["clip_count"] == sum(step["reported"] > LIMIT for step in truth["steps"]) > 0
+
+
+def test_a_step_that_goes_around_the_agent_has_no_figures(collector, incidents):
+    assert incidents("bypassed", "kind") == [("monitoring_gap",)]
+    assert collector.report("bypassed")["last_step"]["norm"] is None
+
+
+def test_a_note_goes_with_the_step(truths, collector):
+    last = collector.report("noted")["last_step"]
+    assert (last["loss"], last["batch"], last["learning_rate"]) == (1.5, "seventh", 2e-2)
 
 
 def test_the_example_pages_for_its_nan(incidents):
