@@ -19,7 +19,8 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from gradvitals.autostart.models import holds_any, model_of, parameters_of, without_doubles
 from gradvitals.integrations.callback import attach_to
-from gradvitals.integrations.trainers import is_engine, step_of_running_trainer
+from gradvitals.integrations.deepspeed.support import is_engine
+from gradvitals.integrations.trainers import step_of_running_trainer
 from gradvitals.log import guarded, say
 from gradvitals.pytorch import internals, patches
 from gradvitals.pytorch.monitor import Monitor, before_attach

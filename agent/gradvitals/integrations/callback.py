@@ -3,7 +3,7 @@
 import inspect
 from typing import Any
 
-from gradvitals.integrations.trainers import is_engine
+from gradvitals.integrations.deepspeed.support import is_engine
 from gradvitals.notifier import check_on_incident
 from gradvitals.pytorch.monitor import Monitor, attach
 from gradvitals.pytorch.stopping import check_stop_on

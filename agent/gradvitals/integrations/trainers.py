@@ -1,6 +1,5 @@
 """What the callbacks and `gradvitals.run` need to know of a trainer, with no import of its framework."""
 
-import sys
 import traceback
 from typing import Any
 
@@ -27,8 +26,3 @@ def step_of_running_trainer() -> int | None:
     if (trainer := running(HUGGING_FACE)) is not None:
         return int(trainer.state.global_step)
     return None if (trainer := running(LIGHTNING)) is None else lightning_step(trainer)
-
-
-def is_engine(model: object) -> bool:
-    """DeepSpeed's, which `attach` takes with no optimizer."""
-    return isinstance(model, getattr(sys.modules.get("deepspeed"), "DeepSpeedEngine", ()))
