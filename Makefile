@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test test-deploy test-frameworks test-gpu test-slow lint generate bench example
+.PHONY: demo test test-deploy test-frameworks test-gpu test-slow lint generate bench bench-details example
 
 demo: .venv/core.stamp
 	$(BIN)/gradvitals demo
@@ -34,11 +34,13 @@ lint: .venv/frameworks.stamp
 	$(BIN)/mypy --strict
 
 bench: .venv/frameworks.stamp
+	$(BIN)/python benchmarks/bench_table.py
+
+bench-details: .venv/dev.stamp
 	$(BIN)/python benchmarks/bench_scan.py
 	$(BIN)/python benchmarks/bench_agent.py
 	$(BIN)/python benchmarks/bench_ranks.py
 	$(BIN)/python benchmarks/bench_forward.py
-	$(BIN)/python benchmarks/bench_integrations.py
 	$(BIN)/python benchmarks/bench_audit.py
 	$(BIN)/python benchmarks/bench_collector.py
 

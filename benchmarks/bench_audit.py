@@ -27,8 +27,7 @@ FORMS = {
 }
 
 
-def audit(path: Path, form: str, points: int) -> tuple[float, float]:
-    """Seconds, and megabytes."""
+def write(path: Path, form: str, points: int) -> None:
     (head, row, tail), random = FORMS[form], np.random.default_rng(0)
     with path.open("w") as file:
         file.write(head)
@@ -36,6 +35,11 @@ def audit(path: Path, form: str, points: int) -> tuple[float, float]:
             loss, norm = (f"{x:.6f}" for x in (3 + 8 * 0.999**step + 0.05 * random.random(), 1 + random.random()))
             file.write(row.format(step, loss, norm, loss.replace(".", ","), norm.replace(".", ",")))
         file.write(tail)
+
+
+def audit(path: Path, form: str, points: int) -> tuple[float, float]:
+    """Seconds, and megabytes."""
+    write(path, form, points)
     began = time.perf_counter()
     command = [sys.executable, "-m", "gradvitals_collector", "audit", "--json", path]
     process = subprocess.Popen(command, stdout=subprocess.PIPE)

@@ -1,6 +1,5 @@
 """Times what watching forward and the weights adds to a real step, and `Trace` beside detect_anomaly."""
 
-import contextlib
 import statistics
 import time
 import warnings
@@ -11,7 +10,7 @@ from transformers import GPT2Config, GPT2LMHeadModel, logging
 import gradvitals
 from gradvitals.pytorch.forward import Forward
 from gradvitals.pytorch.sampler import SAMPLE_EVERY_STEPS, Sampler
-from harness import against, medians, print_header, print_row, timed
+from harness import against, medians, print_header, print_row, stopwatch, timed
 from loops import collector
 
 SHAPES = {  # width, layers, vocabulary, batch and length
@@ -32,29 +31,6 @@ class Job:
         self.optimizer.zero_grad()
         backward(self.model(self.tokens, labels=self.tokens).loss)
         self.optimizer.step()
-
-
-@contextlib.contextmanager
-def stopwatch(*methods: tuple[type, str]):
-    """Adds up the seconds spent in the methods, and in its own timing of them."""
-    spent, originals = [0.0], {method: getattr(*method) for method in methods}
-
-    def timing(original):
-        def method(*arguments):
-            began = time.perf_counter()
-            result = original(*arguments)
-            spent[0] += time.perf_counter() - began
-            return result
-
-        return method
-
-    for method, original in originals.items():
-        setattr(*method, timing(original))
-    try:
-        yield spent
-    finally:
-        for method, original in originals.items():
-            setattr(*method, original)
 
 
 def watching(endpoint: str, name: str) -> None:

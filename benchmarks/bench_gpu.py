@@ -16,7 +16,7 @@ from transformers import GPT2Config, GPT2LMHeadModel
 
 import gradvitals
 from gradvitals_kernels import later
-from gradvitals_kernels.devices import fused, portable, scans
+from gradvitals_kernels.devices import fused, scans
 from gradvitals_kernels.spans import locate
 from harness import DTYPES, MODELS, against, interleave, medians, print_header, print_row, transformer
 from loops import NoUpdate, added, collector, model_of
@@ -26,7 +26,7 @@ SHAPES = {
     "GPT-2 124M": MODELS["GPT-2 124M"],
     "2,000 small": MODELS["2,000 small"],
 }
-WAYS = {"triton": fused.sums, "portable": portable.sums}
+WAYS = {"triton": fused.sums, "portable": None}
 
 
 def repeated(work: Callable[[], object], calls: int, start: Callable[[], object] | None = None) -> Callable[[], float]:
@@ -50,7 +50,7 @@ def repeated(work: Callable[[], object], calls: int, start: Callable[[], object]
 
 def attach_with(kernel: str, endpoint: str, model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> object:
     os.environ["GRADVITALS_DEVICE_KERNEL"] = kernel
-    scans._checked.clear()
+    scans._fused.clear()
     return gradvitals.attach(model, optimizer, endpoint=endpoint)
 
 
@@ -69,13 +69,14 @@ def scan_and_agent(endpoint: str, name: str, dtype: str) -> None:
     contenders = {"norm": repeated(lambda: torch._foreach_norm(grads), 20), "bare": repeated(step, 20)}
     contenders["copy"] = repeated(lambda: target.copy_(source), 20)
     for kernel, way in WAYS.items():
-        contenders[kernel] = repeated(lambda way=way: scans.scan(locate(grads), way), 20)
+        contenders[kernel] = repeated(lambda way=way: scans.scan(locate(grads), way), 20, scans._fused.clear)
         contenders[f"agent {kernel}"] = repeated(
             step, 20, functools.partial(attach_with, kernel, endpoint, model, optimizer)
         )
     seconds = interleave(contenders, rounds=5)
     norm, copy = (statistics.median(seconds[one]) for one in ("norm", "copy"))
     for kernel, way in WAYS.items():
+        scans._fused.clear()
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         later.wait_for(scans.scan(locate(grads), way))

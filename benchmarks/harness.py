@@ -1,5 +1,6 @@
 """What the benchmarks share: the shapes, and timing that interleaves the contenders."""
 
+import contextlib
 import platform
 import random
 import statistics
@@ -39,6 +40,29 @@ def timed(work: Callable[[], object]) -> Callable[[], float]:
         return time.perf_counter() - start
 
     return contender
+
+
+@contextlib.contextmanager
+def stopwatch(*methods: tuple[type, str]):
+    """Adds up the seconds spent in the methods and in any function that they return, with its own timing."""
+    spent, originals = [0.0], {method: getattr(*method) for method in methods}
+
+    def timing(original):
+        def method(*arguments):
+            began = time.perf_counter()
+            result = original(*arguments)
+            spent[0] += time.perf_counter() - began
+            return timing(result) if callable(result) else result
+
+        return method
+
+    for method, original in originals.items():
+        setattr(*method, timing(original))
+    try:
+        yield spent
+    finally:
+        for method, original in originals.items():
+            setattr(*method, original)
 
 
 def interleave(contenders: dict[str, Callable[[], float]], rounds: int) -> dict[str, list[float]]:

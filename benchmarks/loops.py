@@ -32,7 +32,7 @@ LARGE: dict[str, Shapes] = {
     "2,000 small": MODELS["2,000 small"],
 }
 logging.getLogger("gradvitals").setLevel(logging.ERROR)  # these loops do not really train
-_WARM_UP_STEPS = 18  # past the first steps, which are read twice
+WARM_UP_STEPS = 18  # past the first steps, which are read twice
 
 
 @contextmanager
@@ -55,19 +55,20 @@ def turn(
     steps: int,
     start: Callable[[], object] | None = None,
     paused: int | None = None,
+    warm_up_steps: int = WARM_UP_STEPS,
 ) -> Callable[[], float]:
     """Seconds a step. A paused collector reads its backlog after the timing, and so takes no core from the loop."""
 
     def contender() -> float:
         client = start() if start else None
-        for _ in range(_WARM_UP_STEPS if client else 2):
+        for _ in range(warm_up_steps if client else 2):
             step(client)
         if client:
             client.audit()
         _meet_other_ranks()
         if paused:
             os.kill(paused, signal.SIGSTOP)
-        cpu_s, began = _background_cpu_s(), time.perf_counter()
+        cpu_s, began = background_cpu_s(), time.perf_counter()
         for _ in range(steps):
             step(client)
         wall_s = time.perf_counter() - began
@@ -76,7 +77,7 @@ def turn(
             os.kill(paused, signal.SIGCONT)
         if client and (incidents := [one for one in client.incidents() if not _is_expected(one)]):
             raise RuntimeError(f"the run was not healthy and whole: {incidents}")
-        seconds = wall_s + _background_cpu_s() - cpu_s
+        seconds = wall_s + background_cpu_s() - cpu_s
         if client:
             client.close()
         return seconds / steps
@@ -96,7 +97,7 @@ def _meet_other_ranks() -> None:
         torch.distributed.barrier()
 
 
-def _background_cpu_s() -> float:
+def background_cpu_s() -> float:
     senders = {str(thread.native_id) for thread in threading.enumerate() if thread.name == "gradvitals-sender"}
     tasks = Path("/proc/self/task").iterdir() if senders else ()
     ours = [task for task in tasks if task.name in senders or (task / "comm").read_text().startswith("ZMQ")]

@@ -14,11 +14,11 @@ class Backlog:
     def __init__(self) -> None:
         self._steps: deque[Later[None]] = deque()
         self._lock = threading.RLock()
-        self._is_finishing = False
+        self._is_finishing = False  # a step that has left the queue
 
     def is_needed(self) -> bool:
         """Whether a step that ends now must wait its turn."""
-        return bool(self._steps and not self.finish_ready()) or not later.collect()
+        return bool((self._steps or self._is_finishing) and not self.finish_ready()) or not later.collect()
 
     def add(self, finish: Callable[[], None]) -> bool:
         """False if it is full. `finish` must not raise."""
@@ -30,22 +30,18 @@ class Backlog:
     def finish_ready(self) -> bool:
         """Returns whether none is left."""
         later.collect()
-        with self._lock:
-            if self._is_finishing:  # a signal's handler, in the middle of a step
-                return False
+        if not self._lock.acquire(timeout=later.LOCK_PATIENCE_S):
+            return False
+        try:
             self._is_finishing = True
-            try:
-                while self._steps and self._steps[0].is_ready():
-                    try:
-                        self._steps[0].get()
-                    finally:
-                        self._steps.popleft()  # only now, or a newer step could pass it
-            finally:
-                self._is_finishing = False
-            return not self._steps
+            while (steps := self._steps) and steps[0].is_ready():
+                steps.popleft().get()
+            return not steps
+        finally:
+            self._is_finishing = False
+            self._lock.release()
 
     def give_up(self) -> int:
         """Returns how many steps were left."""
-        with self._lock:
-            count, self._steps = len(self._steps), deque(list(self._steps)[: self._is_finishing])
-            return count
+        steps, self._steps = self._steps, deque()
+        return len(steps)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -24,6 +24,7 @@ class Reading:
     packed: Packed | None = None
     unobserved_because: str | None = None
     histogram: Histogram | None = None
+    is_rough: bool = False  # as in `Facts`
 
     def standout(self) -> tuple[int, float]:
         """The position of a non-finite gradient and NaN, or else of the one with the largest norm and that norm."""
@@ -39,7 +40,6 @@ class Reading:
         """With those gradients left out, and given this state instead."""
         table, states, rows = self.summaries.table.copy(), np.frombuffer(self.states, np.int8).copy(), list(positions)
         table[rows], states[rows] = 0, state
-        marked = Reading(states.tobytes(), Summaries(table), None, because or self.unobserved_because)
-        return (
-            marked if self.histogram and self.histogram.position in rows else replace(marked, histogram=self.histogram)
-        )
+        histogram = None if self.histogram and self.histogram.position in rows else self.histogram
+        because = because or self.unobserved_because
+        return Reading(states.tobytes(), Summaries(table), None, because, histogram, self.is_rough)

@@ -115,7 +115,7 @@ class Stream:
         because = clean_name(next(iter(spans.errors.values()))) if spans.errors else None
         if isinstance(summaries, Later):
             histogram = self.link.lookout.histogram(None, spans, names)
-            return when_known(Reading, states.tobytes(), summaries, None, because, histogram)
+            return when_known(Reading, states.tobytes(), summaries, None, because, histogram, spans.is_rough)
         reading = Reading(states.tobytes(), summaries, packed, because)
         reading.histogram = value_of(self.link.lookout.histogram(reading, spans, names))
         return reading
@@ -145,7 +145,9 @@ class Stream:
         if (last := self._last_facts) is not None:  # counted here, since a restarted collector could not
             facts.lap, facts.repeat = last.lap + (facts.step < last.step), (last.repeat + 1) * (facts.step == last.step)
         self.last_step, self._last_facts, facts.unobserved_because = facts.step, facts, reading.unobserved_because
-        entry.suspicion = self.link.lookout.grade(facts, reading, entry.layout.names)
+        entry.suspicion, facts.is_rough = self.link.lookout.grade(facts, reading, entry.layout.names), reading.is_rough
+        if reading.is_rough and reading.histogram and not reading.summaries[reading.histogram.position].is_finite:
+            reading.histogram = None  # it would be shown with counts that are not known
         if self._outbox.put(entry):
             self.once.warn("full", f"the outbox of {self.settings.run} is full; the oldest healthy steps are dropped")
         if entry.suspicion == Suspicion.NON_FINITE:

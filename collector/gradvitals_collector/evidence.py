@@ -63,7 +63,7 @@ def _most_changed(bad: Figures, before: list[Figures], where: str | None) -> lis
                 "is_missing": bool(bad.states[row] == MISSING),
                 "norm": summary.norm if is_known else None,
                 "usual": None if math.isnan(usual[row]) else float(usual[row]),
-                "non_finite_count": summary.nan_count + summary.inf_count,
+                "non_finite_count": None if bad.facts.is_rough else summary.nan_count + summary.inf_count,
                 "size": summary.size,
             }
         )

@@ -17,6 +17,8 @@ from gradvitals_kernels.formats import scaling_for
 from gradvitals_kernels.later import DeviceError, Later, Soon
 from gradvitals_kernels.summary import Summaries, summaries_from_sums
 
+_WITH_FLOAT64 = ("cpu", "gpu")
+
 
 def is_split(array: Any) -> bool:
     """Whether other processes hold parts of it. Then `scan` reads only the first replica of each part."""
@@ -33,8 +35,8 @@ def scan(arrays: Mapping[int, Any], size: int) -> Soon[Summaries]:
                 held[shard.device].append((position, shard.data))
     tables = []
     for device, parts in held.items():
-        with jax.enable_x64(device.platform in ("cpu", "gpu")):  # for this thread, and until the block ends
-            tables.append(send(_stack([_sums(part) for _, part in parts])))
+        with jax.set_mesh(None), jax.enable_x64(device.platform in _WITH_FLOAT64):  # both for this thread alone
+            tables.append(later.when_known(_side_by_side, *map(send, _tables([part for _, part in parts]))))
     pieces = [(position, part.size * (1 + (part.dtype.kind == "c"))) for one in held.values() for position, part in one]
     owners, counts = np.array(pieces, np.int64).reshape(-1, 2).T.copy()
     return later.when_known(summaries_from_sums, owners, counts, size, *tables)
@@ -64,15 +66,23 @@ def send(array: Any) -> Later[Any]:
 def send_number(array: Any) -> Soon[float]:
     if array.size != 1:
         raise ValueError(f"it has {array.size} elements")
-    return later.when_known(lambda values: float(values.item()), send(_stack([array.addressable_data(0)])))
+    with jax.set_mesh(None):
+        return later.when_known(lambda values: float(values.item()), send(jnp.copy(array.addressable_data(0))))
 
 
-_stack = jax.jit(jnp.stack)
+def _side_by_side(*columns: Any) -> Any:
+    return np.concatenate(columns, axis=1, dtype=np.float64)
+
+
+@jax.jit
+def _tables(arrays: list[Any]) -> list[Any]:
+    """One call for all, since the runtime makes a caller wait once a few dozen are queued."""
+    return list(map(jnp.stack, zip(*map(_sums, arrays), strict=True)))
 
 
 @jax.jit
 def _sums(array: Any) -> Any:
-    """One row with the columns that `formats` names. XLA fuses it into a few passes, with no copy."""
+    """The columns that `formats` names, with the counts apart: float32 would round them. XLA makes no copy."""
     values = jnp.stack([array.real, array.imag]) if jnp.iscomplexobj(array) else array
     is_finite, wide = jnp.isfinite(values), values.astype(float)
     zeros, nans, finite = (jnp.sum(flags, dtype=int) for flags in (values == 0, jnp.isnan(values), is_finite))
@@ -83,4 +93,4 @@ def _sums(array: Any) -> Any:
     shift = jnp.sum(wide * scale, where=is_finite) / finite
     centred = jnp.where(is_finite, wide * scale - shift, 0)
     counts = zeros, values.size - zeros - nans, finite - zeros
-    return jnp.stack([centred.sum(), jnp.square(centred).sum(), shift, scale, abs_max, *counts])
+    return jnp.stack([centred.sum(), jnp.square(centred).sum(), shift, scale, abs_max]), jnp.stack(counts)

@@ -15,6 +15,7 @@ from typing import Any, Generic, TypeAlias, TypeVar
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 _POLL_S = 1e-4
+LOCK_PATIENCE_S = 0.02  # the thread that holds a lock may be in a signal's handler, waiting for this one
 
 
 class DeviceError(RuntimeError):
@@ -28,8 +29,16 @@ class _Transit:
         self.lock = threading.RLock()
 
 
+def _after_fork() -> None:
+    """The parent's copies are kept, since to free an event or pinned memory would abort a forked child."""
+    global _transit
+    _inherited.append(_transit)
+    _transit = _Transit()
+
+
 _transit = _Transit()
-os.register_at_fork(after_in_child=_transit.__init__)  # type: ignore[misc]
+_inherited: list[_Transit] = []
+os.register_at_fork(after_in_child=_after_fork)
 
 
 def expect(try_to_collect: Callable[[], bool]) -> None:
@@ -43,12 +52,16 @@ def collect() -> bool:
     """Returns whether nothing is left on its way."""
     if not (copies := _transit.copies):
         return True
-    with _transit.lock:
+    if not _transit.lock.acquire(timeout=LOCK_PATIENCE_S):
+        return False
+    try:
         while copies and (oldest := copies[0])():
             if copies and copies[0] is oldest:  # else a signal's handler has been here meanwhile
                 copies.popleft()
                 _transit.arrived += 1
         return not copies
+    finally:
+        _transit.lock.release()
 
 
 class Later(Generic[T_co]):

@@ -48,6 +48,8 @@ class Spans:
     remote: dict[int, Any]  # the dense tensors that are on a device, by position. In `rows` their length is 0
     jax: dict[int, Any]  # likewise
     remote_rows: Integers = field(init=False)  # those tensors' own, if there are any
+    squares: list[Any] = field(default_factory=list)  # that their scan leaves on the devices, or None for each part
+    is_rough: bool = False  # that scan has counted any large tensor with a non-finite value as wholly so
 
     @property
     def is_remote(self) -> bool:

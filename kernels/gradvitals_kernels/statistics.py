@@ -10,9 +10,9 @@ import numpy as np
 from gradvitals_kernels.formats import Table
 
 _MOMENTUM = 0.95
-_HISTORY = 100
+HISTORY = 100
 _NORMS_THAT_MATTER = 1000
-_NORMS_BEFORE_THRESHOLD = 20
+NORMS_BEFORE_THRESHOLD = 20
 
 
 class GradientStatistics:
@@ -33,7 +33,7 @@ class GradientStatistics:
         self.avg_norm = 0.0
         self.total_updates = 0
         self.clip_count = 0
-        self._history: deque[float] = deque(maxlen=_HISTORY)
+        self._history: deque[float] = deque(maxlen=HISTORY)
 
     def update(self, norm: float, *, clipped: bool = False) -> None:
         """Takes a step's norm from before clipping, and whether clipping then shrank the gradient."""
@@ -68,7 +68,7 @@ class GradientStatistics:
     @property
     def adaptive_threshold(self) -> float:
         """Twice the median of the history; infinite before 20 norms. To judge a step, read it before the update."""
-        return 2 * statistics.median(self._history) if len(self._history) >= _NORMS_BEFORE_THRESHOLD else math.inf
+        return 2 * statistics.median(self._history) if len(self._history) >= NORMS_BEFORE_THRESHOLD else math.inf
 
     def to_dict(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.FIELDS}

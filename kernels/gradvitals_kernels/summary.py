@@ -142,16 +142,16 @@ def summarize(arrays: Iterable[Any]) -> Summaries:
     spans = locate(arrays)
     if spans.remote:
         prepare_devices(spans.remote.values())
-    summaries = summarize_spans(spans)
+    summaries = summarize_spans(spans, exact=True)
     if spans.absent or spans.errors:
         position = min([*spans.absent, *spans.errors])
         raise UnsupportedArrayError(f"cannot read array {position}: {spans.errors.get(position, 'it is None')}")
     return wait_for(summaries)
 
 
-def summarize_spans(spans: Spans) -> Soon[Summaries]:
+def summarize_spans(spans: Spans, *, exact: bool = False) -> Soon[Summaries]:
     """An absent or unreadable array gets the row of an empty one. If a device fails, its arrays become unreadable."""
-    remote = _scan_on_devices(spans) if spans.is_remote else []  # first, so that they work while the host does
+    remote = _scan_on_devices(spans, exact) if spans.is_remote else []  # first, so that they work while the host does
     scan = load_kernels()
     table = scan.scan_alone(spans.rows, 2 * _BYTES_PER_THREAD)
     if table is None:
@@ -167,9 +167,9 @@ def summaries_from_sums(owners: Integers, counts: Integers, size: int, *tables: 
     return Summaries(load_kernels().finish_pieces(sums, counts)).merge_by(owners, size)
 
 
-def _scan_on_devices(spans: Spans) -> list[Soon[Summaries]]:
+def _scan_on_devices(spans: Spans, exact: bool) -> list[Soon[Summaries]]:
     try:
-        found = [load_devices().scans.scan(spans)] if spans.remote else []
+        found = [load_devices().scans.scan(spans, exact=exact)] if spans.remote else []
         return [*found, load_jax_arrays().scan(spans.jax, len(spans.rows))] if spans.jax else found
     except Exception as error:  # such as running out of memory
         reraise_if_signalled(error)

@@ -125,6 +125,7 @@ class Facts:
     has_rival: bool = False  # another loss also had a backward during this step, as in a GAN
     time_s: float | None = None  # when it ended, by the agent's clock
     overhead_s: float = 0.0  # that the loop has spent in the agent's calls since the process's last step
+    is_rough: bool = False  # a large gradient with any non-finite value is counted as having no other
 
     @property
     def is_applied(self) -> bool:

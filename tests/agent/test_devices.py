@@ -12,6 +12,8 @@ from torch.nn.utils import clip_grad_norm_
 import gradvitals
 from accelerator import DEVICES, using
 from gradvitals import backlog
+from gradvitals_kernels import later
+from gradvitals_kernels.devices import scans
 from processes import eventually
 from training import loss_of, make_model, scale_data, train, true_norm, weight_bytes
 from wire import told
@@ -180,10 +182,41 @@ def test_an_inf_that_a_clip_by_value_removes_does_not_page(device, watch, outcom
     assert told(outcome(monitor), "severity", "step") == [("info", 6)]
 
 
-def test_a_loop_that_quietly_skips_nan_after_nan_pages(device, watch, outcome, collector):
+def test_a_nan_that_the_loop_removes_through_data_after_the_clip_does_not_page(device, watch, outcome):
+    monitor, optimizer = watch(model := make_model())
+    for step in range(9):
+        optimizer.zero_grad()
+        (loss_of(model) * (math.nan if step == 6 else 1)).backward()
+        clip_grad_norm_(model.parameters(), 1.0)
+        for parameter in model.parameters():
+            parameter.grad.data.nan_to_num_(0)
+        optimizer.step()
+    assert told(outcome(monitor), "severity", "step") == [("info", 6)]
+
+
+def test_a_nan_in_a_large_gradient_is_given_no_count_that_is_not_known(device, watch, outcome):
+    monitor, optimizer = watch(model := make_model(width=1300))
+    loss_of(model).backward()
+    model[2].weight.grad[7, 7] = math.nan
+    optimizer.step()
+    [(message,)] = told(outcome(monitor), "message")
+    assert f"in 2.weight ({'1 NaN' if scans._fused else 'NaN in some'} of 1,690,000 values)" in message
+
+
+def test_a_signals_handler_may_close_in_the_middle_of_collecting(simulated, watch, collector):
+    monitor, optimizer = watch(model := make_model())
+    train(model, optimizer, 2)
+    with later._transit.lock:
+        time.sleep(0.1)  # the sender comes to want it
+        monitor.close()
+    assert (collector.report(monitor.run)["step"], monitor.audit().is_clean()) == (1, True)
+
+
+@pytest.mark.parametrize("set_to_none", [False, True])
+def test_a_loop_that_quietly_skips_nan_after_nan_pages(device, watch, outcome, collector, set_to_none):
     monitor, optimizer = watch(model := make_model())
     for step in range(30):
-        optimizer.zero_grad()
+        optimizer.zero_grad(set_to_none)
         (loss_of(model) * (math.nan if 5 <= step < 25 else 1)).backward()
         if math.isfinite(true_norm(model)):
             optimizer.step()

@@ -55,8 +55,9 @@ def test_a_pytree_is_named_by_path_and_has_the_norm_that_jax_gives(collector, ru
             inputs = jax.random.normal(jax.random.key(step), (16, 8)) * (math.nan if step == 5 else 1)
             loss, grads = jax.value_and_grad(loss_of)(params, inputs)
             norms.append(jnp.sqrt(sum(jnp.square(leaf).sum() for leaf in jax.tree.leaves(grads))))
-            with jax.transfer_guard("disallow"):
-                agent.publish(step, grads, loss=loss, skipped=norms[-1] != norms[-1])
+            is_bad = norms[-1] != norms[-1]
+            with jax.set_mesh(spread(jnp.ones(1)).sharding.mesh), jax.transfer_guard("disallow"):
+                agent.publish(step, grads, loss=loss, skipped=is_bad)
             params = update(params, grads)
     report = collector.report(run)
     assert report["statistics"]["norm_history"] == pytest.approx(list(map(float, norms[:5])), rel=1e-6)
@@ -79,12 +80,19 @@ def test_hard_arrays_on_a_device_agree_with_float64(dtype):
         assert_close(summary._asdict(), array)
 
 
+def test_a_device_without_float64_still_counts_exactly(monkeypatch):
+    monkeypatch.setattr(jax_arrays, "_WITH_FLOAT64", ())
+    [summary] = summarize([spread(jnp.ones(2**24 + 2**20).at[:3].set(0))])
+    assert (summary.zero_count, summary.nan_count, summary.inf_count) == (3, 0, 0)
+    assert summary.norm**2 == pytest.approx(2**24 + 2**20, rel=1e-5)
+
+
 def test_only_tables_leave_the_devices(monkeypatch, collector, run):
     sizes, send = [], jax_arrays.send
     monkeypatch.setattr(jax_arrays, "send", lambda array: sizes.append(array.nbytes) or send(array))
     with gradvitals.Agent(run, endpoint=collector.endpoint, payload="raw") as agent:
         agent.publish(0, [spread(jnp.ones((100, 100)), "x"), spread(jnp.full(4, 3 + 4j))])
-    assert sorted(sizes) == [64, 128]
+    assert sum(sizes) == 3 * 64
     assert collector.report(run)["statistics"]["current_norm"] == pytest.approx(math.hypot(100, 10))
 
 

@@ -4,19 +4,23 @@ import math
 import os
 import subprocess
 import sys
+import weakref
 
 import numpy as np
 import pytest
 import torch
 
+import gradvitals
 from accelerator import DEVICES, using
-from gradvitals_kernels import GradientVerifier, NonFiniteError, UnsupportedArrayError, summarize
+from gradvitals_kernels import GradientVerifier, NonFiniteError, Summaries, UnsupportedArrayError, summarize
 from gradvitals_kernels.activations import pick_values
-from gradvitals_kernels.devices import portable, ports, sampling, scans
+from gradvitals_kernels.devices import clipping, ports, sampling, scans, staged
 from gradvitals_kernels.later import wait_for
 from gradvitals_kernels.spans import locate
+from gradvitals_kernels.summary import summarize_spans
 from processes import ROOT, run_script
-from reference import DTYPES, assert_close, hard_array
+from reference import DTYPES, assert_close, hard_array, twin
+from training import loss_of, make_model, true_norm
 
 IS_INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 SHARE = 4 if IS_INTERPRETED else 1  # the interpreter is slow
@@ -26,7 +30,7 @@ SHARE = 4 if IS_INTERPRETED else 1  # the interpreter is slow
 def device(request):
     with using(request.param) as chosen:
         yield chosen
-        assert not IS_INTERPRETED or portable.sums not in scans._checked.values()
+        assert not IS_INTERPRETED or None not in scans._fused.values()
 
 
 def tensor_of(array):
@@ -76,24 +80,46 @@ class TestFigures:
         check([tensor.to_dense().cpu().numpy() for tensor in tensors], tensors)
         assert summarize([torch.tensor([3 + 4j]).conj()])[0].norm == pytest.approx(5)
 
+    @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+    @pytest.mark.parametrize("factor", [1, 0.3137, 0, math.nan])
+    def test_a_rewrite_rounds_as_torch_does_and_keeps_to_its_tensors(self, device, dtype, factor):
+        whole = torch.randn(9000).to(dtype)
+        whole[[5, 6]] = torch.tensor([math.inf, math.nan], dtype=dtype)
+        expected, parts = whole.clone(), [slice(1, 9), slice(16, 4200), slice(4203, 8999)]
+        for part in parts:
+            expected[part] = (expected[part].float() * factor).to(dtype)
+        summarize([whole])
+        clipping.multiply([whole[part] for part in parts], torch.tensor(factor, dtype=torch.float64))
+        torch.testing.assert_close(whole, expected, rtol=0, atol=0, equal_nan=True)
+
+    def test_the_monitor_clips_from_them(self, device, collector, run):
+        model = make_model()
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        with gradvitals.attach(model, optimizer, run, endpoint=collector.endpoint, activations=False) as monitor:
+            loss_of(model).backward()
+            assert (true_norm(model), 0.1) == pytest.approx(
+                (monitor.clip_grad_norm_(0.1).item(), true_norm(model)), 1e-6
+            )
+
 
 def test_the_triton_kernel_gives_those_figures_in_the_interpreter():
     """The interpreter is chosen when Triton is imported, so it needs a process of its own."""
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", f"{__file__}::TestFigures"]
-    environment = os.environ | {"TRITON_INTERPRET": "1", "PYTEST_ADDOPTS": "-m 'not gpu' -k 'not float64]'"}
+    environment = os.environ | {"TRITON_INTERPRET": "1"}
     result = subprocess.run(command, env=environment, cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-4000:]
 
 
 def test_the_triton_kernel_builds_for_hopper_with_wide_loads_and_no_spills(tmp_path):
     script = """
-        import re, subprocess, sys, triton
+        import itertools, re, subprocess, sys, triton
         from triton.backends.compiler import GPUTarget
         from gradvitals_kernels.devices import fused
 
-        for form in ("float32", "float16", "bfloat16"):
-            signature = {"jobs": "*i64", "table": "*fp64", "form": "constexpr"}
-            source = triton.compiler.ASTSource(fused.sum_pieces, signature, {"form": form})
+        kernels = [(fused.sum_pieces, ["*fp64", "*fp64"]), (fused.multiply_pieces, ["*fp32"])]
+        for (function, types), form in itertools.product(kernels, ("float32", "float16", "bfloat16")):
+            signature = dict(zip(function.arg_names, ["*i64", *types, "constexpr"], strict=True))
+            source = triton.compiler.ASTSource(function, signature, {"form": form})
             kernel = triton.compile(source, GPUTarget("cuda", 90, 32), {"num_warps": fused.WARPS})
             assert "ld.global.v4.b32" in kernel.asm["ptx"]
             with open(path := f"{sys.argv[1]}/{form}.cubin", "wb") as file:
@@ -111,7 +137,7 @@ def test_a_tensor_larger_than_the_stage_is_read_in_batches(device):
     check([random.standard_normal(size, np.float32) for size in (3_300_001, 65_537, 1_600_000, *[300] * 500)])
 
 
-def test_the_portable_way_looks_at_no_value_and_small_tensors_share_its_operations():
+def test_the_staged_way_looks_at_no_value_and_small_tensors_share_its_operations():
     """A meta tensor has no values, so any operation that would wait for them raises."""
 
     class Count(torch.utils._python_dispatch.TorchDispatchMode):
@@ -127,11 +153,43 @@ def test_the_portable_way_looks_at_no_value_and_small_tensors_share_its_operatio
     def count(*sizes):
         tensors = [torch.empty(size, device="meta") for size in sizes]
         with Count() as counted:
-            portable.sums(tensors, np.array([[0, size, 0] for size in sizes]))
+            staged.sums(tensors, np.array([[0, size, 0] for size in sizes]))
         return counted
 
     assert count(*[100] * 2000).launches == count(100).launches
     assert count(20_000_000).largest_bytes == 12 * 2**20
+
+
+def test_large_tensors_of_a_step_are_read_without_the_stage(device):
+    random, size = np.random.default_rng(0), 300_007
+    normal = random.standard_normal(size) * (random.random(size) < 0.9)
+    cases = [normal, normal * 1e20, normal * 1e-30, normal + 5, np.full(size, -0.3), normal * 0, normal[:99]]
+    for dtype in (DTYPES[0], DTYPES[3]):
+        arrays = [values.astype(dtype) for values in cases]
+        spans = locate(map(tensor_of, arrays))
+        for summary, array in zip(wait_for(summarize_spans(spans)), arrays, strict=True):
+            expected = twin(array)
+            assert summary.mean == pytest.approx(expected.pop("mean"), rel=1e-6, abs=1e-9 * expected["std"])
+            assert_close({name: getattr(summary, name) for name in expected}, array)
+        assert spans.is_rough != bool(scans._fused)
+
+
+def test_such_a_tensor_with_a_nan_or_an_inf_says_which(device):
+    tensors = [torch.ones(2**20) for _ in range(3)]
+    tensors[0][5], tensors[1][5], tensors[0][6] = math.nan, -math.inf, math.inf
+    found = wait_for(summarize_spans(locate(tensors)))
+    assert [one.norm for one in found] == pytest.approx([math.nan, math.inf, 1024], nan_ok=True)
+    assert Summaries.from_bytes(found.table.tobytes())[0].mean in (1, pytest.approx(math.nan, nan_ok=True))
+    assert [(one.nan_count, one.inf_count) for one in summarize(tensors)] == [(1, 1), (0, 1), (0, 0)]
+
+
+def test_a_forked_child_frees_nothing_that_is_on_its_way():
+    with using("simulated"):
+        ports.send(torch.ones(1))
+        parcel = weakref.ref(ports.later._transit.copies[-1].__self__)
+        if (child := os.fork()) == 0:
+            os._exit(0 if parcel() is not None and ports.later.collect() else 1)
+        assert os.waitpid(child, 0)[1] == 0
 
 
 def test_a_device_without_float64_is_right_to_its_own_precision(monkeypatch):
@@ -187,7 +245,7 @@ def test_a_kernel_that_is_wrong_or_absent_is_not_used(monkeypatch, caplog):
     from gradvitals_kernels.devices import fused
 
     def off_by_one(tensors, spans):
-        sums = portable.sums(tensors, spans)
+        sums = staged.sums(tensors, spans)
         sums.table[0, 0] += 1
         return sums
 
@@ -213,6 +271,6 @@ def test_a_device_that_is_out_of_memory_is_named(monkeypatch):
     def no_room(tensors, spans):
         raise torch.OutOfMemoryError("CUDA out of memory.\nSee the documentation")
 
-    monkeypatch.setattr(portable, "sums", no_room)
+    monkeypatch.setattr(staged, "sums", no_room)
     with using("simulated"), pytest.raises(UnsupportedArrayError, match=r"array 0: CUDA out of memory\.$"):
         summarize([torch.ones(1)])

@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor
 import accelerator
 import gradvitals
 import setups
-from cases import BLAMED, HEALTHY, ON_A_DEVICE
+from cases import BLAMED, HEALTHY, ON_A_DEVICE, OWN_CLIP
 from gradvitals import log
 
 GUILTY = 2
@@ -31,7 +31,9 @@ def local_weights(setup):
     return [weights.tolist() for weights in held]
 
 
-def train(setup, run, steps=6, spoil=None, after_backward=None, after_clip=None, applies=None, **options):
+def train(
+    setup, run, steps=6, spoil=None, after_backward=None, after_clip=None, applies=None, own_clip=None, **options
+):
     """With no `run`, nothing is attached. The callbacks take the step's number."""
     began = collectives()
     monitor = run and gradvitals.attach(setup.watched, setup.optimizer, run, **options)
@@ -43,7 +45,10 @@ def train(setup, run, steps=6, spoil=None, after_backward=None, after_clip=None,
         after_backward and after_backward(step)
         truth["parameters"] = setup.true_norms()
         truth["norms"].append(setups.global_norm(truth["parameters"]))
-        total = setup.clip()
+        total = monitor.clip_grad_norm_(own_clip) if own_clip else setup.clip()
+        if own_clip:
+            truth.setdefault("returned", []).append(float(total.full_tensor() if isinstance(total, DTensor) else total))
+            truth.setdefault("applied", []).append(setups.global_norm(setup.true_norms()))
         truth["clips"] += total is not None
         after_clip and after_clip(step)
         if applies is None or applies(total):
@@ -201,12 +206,27 @@ def partly_by_hand():
     return train(setup, "partly-by-hand", after_backward=reduce)
 
 
+def collectives_of_a_clip(name):
+    """Ours, and torch's."""
+    setup, counts = getattr(setups, name)(), []
+    with gradvitals.attach(setup.watched, setup.optimizer, f"counted-{name}") as monitor:
+        for clip in (lambda: monitor.clip_grad_norm_(0.1), setup.clip):
+            setup.zero_grad()
+            setup.backward(lambda loss, micro: loss)
+            began = collectives()
+            clip()
+            counts.append(collectives() - began)
+            setup.optimizer.step()
+    return counts
+
+
 def on_a_device():
     with accelerator.using("simulated") as device:
         for name in ON_A_DEVICE:
             yield f"far-{name}", train(getattr(setups, name)(), f"far-{name}")
             if name in BLAMED:
                 train(getattr(setups, name)(), f"nan-far-{name}", spoil=nan_in_backward)
+        yield "clip-far-Fsdp2", train(setups.Fsdp2(), "clip-far-Fsdp2", own_clip=0.1)
     assert not device.waits, device.waits
 
 
@@ -219,6 +239,11 @@ def main(folder):
         truths[f"scaled-{name}"] = scaled(name, scaler("cpu"))
     truths |= {"odd-models": odd_models(), "experts": experts_by_hand()}
     truths |= {"joined": uneven_inputs(), "partly-by-hand": partly_by_hand()}
+    truths |= {f"clip-{name}": train(getattr(setups, name)(), f"clip-{name}", own_clip=0.1) for name in OWN_CLIP}
+    truths["adaptive"] = train(
+        setups.Fsdp2(), "adaptive", 24, lambda loss, step, _: loss * (50 if step == 22 else 1), own_clip="adaptive"
+    )
+    truths["clip-collectives"] = {name: collectives_of_a_clip(name) for name in ("Ddp", "Fsdp2", "Hsdp")}
     truths |= dict(on_a_device())
     gc.collect()
     assert not log.caught, log.caught

@@ -3,10 +3,11 @@
 import json
 import re
 import socket
+import statistics
 
 import pytest
 
-from cases import BLAMED, HEALTHY, ON_A_DEVICE
+from cases import BLAMED, HEALTHY, ON_A_DEVICE, OWN_CLIP
 from processes import ROOT, torchrun
 
 pytestmark = pytest.mark.timeout(600)
@@ -60,6 +61,24 @@ def test_a_healthy_run_has_exact_figures_and_no_incident(truths, collector, setu
 def test_weights_are_bit_identical_and_no_collective_is_added(truths, setup):
     assert truths[setup]["unchanged"]
     assert truths[setup]["trace"][1] > 0
+
+
+@pytest.mark.parametrize("setup", [*OWN_CLIP, "far-Fsdp2"])
+def test_the_monitors_clip_returns_and_applies_the_global_norm(truths, collector, setup):
+    truth = truths[f"clip-{setup}"]
+    assert_exact(collector.report(f"clip-{setup}"), truth)
+    assert truth["returned"] == pytest.approx(truth["norms"], rel=1e-6)
+    assert truth["applied"] == pytest.approx([0.1] * 6, rel=1e-5)
+
+
+def test_the_monitors_clip_makes_as_many_collectives_as_torchs(truths):
+    assert truths["clip-collectives"] == {"Ddp": [0, 0], "Fsdp2": [1, 1], "Hsdp": [1, 1]}
+
+
+def test_shards_are_clipped_at_one_adaptive_threshold(truths):
+    norms, applied = truths["adaptive"]["norms"], truths["adaptive"]["applied"]
+    assert applied[:20] == norms[:20]
+    assert applied[22] == pytest.approx(2 * statistics.median(norms[:22]), rel=1e-5)
 
 
 def test_the_manuals_table_lists_the_set_ups_that_are_tested():

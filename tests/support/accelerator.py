@@ -26,6 +26,8 @@ def is_ours(frame):
 class Simulated(nullcontext):
     """Also its own one stream."""
 
+    device = torch.device("cpu")
+
     def __init__(self, depth=60):
         super().__init__()
         self.depth, self.recorded, self.ended = depth, 0, 0
@@ -87,7 +89,7 @@ class Simulated(nullcontext):
 def using(name):
     """Tensors are made on that device. Gives something that can `synchronize`."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(scans, "_checked", {})
+        patch.setattr(scans, "_fused", {})
         if name == "simulated":
             (device := Simulated()).install(patch)
             if os.environ.get("TRITON_INTERPRET") == "1":
@@ -103,4 +105,4 @@ def using(name):
             with torch.device("cuda"):
                 assert torch.ones(1).is_cuda
                 yield torch.cuda
-            assert name == "portable" or scans.portable.sums not in scans._checked.values()
+            assert name == "portable" or None not in scans._fused.values()

@@ -32,3 +32,4 @@ HEALTHY = [
     "PipelineAndFsdp2",
 ]
 ON_A_DEVICE = ["DdpNoSync", "DdpBucketViews", "Fsdp2", "Fsdp1", "SequenceParallel", "Pipeline"]
+OWN_CLIP = ["Ddp", "Fsdp2", "Hsdp", "SequenceParallel", "Fsdp2AndTensorParallel"]

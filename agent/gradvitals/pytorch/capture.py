@@ -27,6 +27,7 @@ from gradvitals.pytorch.watch import Watch
 from gradvitals.stream import Stream
 from gradvitals_kernels.devices.ports import is_capturing
 from gradvitals_kernels.later import Later, Soon, known_or, when_known
+from gradvitals_kernels.spans import LENGTH
 from gradvitals_protocol.messages import EXCLUDED, Facts
 
 _ALL_COMPILED = (
@@ -92,8 +93,8 @@ class Capture:
             return
         glance = self._before_backward = self._probe.glance()
         if (step := self._step).glance is not None and glance != step.glance:
-            # On a device, a change in place may be a clearing or an edit. After a clip, it is taken for the first.
-            if is_cleared(glance) or (is_far(glance) and (step.late is not None or not step.backwards)):
+            # On a device, a change in place may be a clearing or an edit. After a clip or a NaN, it is the first.
+            if is_cleared(glance) or (is_far(glance) and (step.late or step.looks_bad or not step.backwards)):
                 self._discard()
             elif is_far(glance):
                 step.loss.start_again_if(when_known(is_cleared, self._probe.with_values(glance)))
@@ -150,6 +151,12 @@ class Capture:
             self._step.unscaled = True
             if self._step.glance is not None:
                 self._remember(self._probe.glance())
+
+    def scan_for_clip(self, parameters: list[Any]) -> tuple[list[Any], Shot] | None:
+        """The step's one scan, unless that was made earlier, when the gradients may have been different."""
+        if not self._is_clipped_by(parameters) or self._step.late is not None:
+            return None
+        return self.parameters.tensors, self._read()
 
     def before_clip_by_norm(self, parameters: list[Any], max_norm: Any, total_norm: Any) -> None:
         if clip := self._begin_clip(parameters):
@@ -262,14 +269,19 @@ class Capture:
             enter(self._read_for_update)
         return loss
 
-    def _begin_clip(self, clipped: list[Any]) -> Clip | None:
+    def _is_clipped_by(self, clipped: list[Any]) -> bool:
         step = self._step
         if step.late is None and not step.backwards:
             self.parameters.refresh()
         if self._in_repeated_closure or not self.parameters.holds_any(clipped):
-            return None
+            return False
         if step.late is not None and is_replaced(step.glance or [], self._probe.glance()):
             self._discard()  # a loop that assigns its gradients did not step on the last ones
+        return True
+
+    def _begin_clip(self, clipped: list[Any]) -> Clip | None:
+        if not self._is_clipped_by(clipped):
+            return None
         self._clip_thread = threading.get_ident()
         self._clip = Clip(self._read())
         return self._clip
@@ -284,6 +296,8 @@ class Capture:
             or any(clip.spreads_nan for clip in step.clips)
         ):
             step.applied = self._shoot()
+        elif step.clips and is_far(step.glance or []):  # the clip's norm is not known yet
+            step.applied_looks_bad = self._probe.sees_non_finite(self._probe.with_values(self._probe.glance()[:1]))
 
     def _read(self) -> Shot:
         step = self._step
@@ -322,7 +336,12 @@ class Capture:
         spans, frozen = self.parameters.locate_gradients(self._left_out())
         layout = self.parameters.layout
         terms = terms_of(self.parameters) if self.parameters.has_terms else []
-        return Shot(layout, self.stream.read(spans, layout.names, frozen), not self._step.unscaled, terms)
+        shot = Shot(layout, self.stream.read(spans, layout.names, frozen), not self._step.unscaled, terms)
+        if spans.absent or spans.errors:
+            shot.unread = {*spans.absent, *spans.errors}
+        if spans.squares and all(one is not None for one in spans.squares) and not spans.rows[:, LENGTH].any():
+            shot.far_squares = spans.squares
+        return shot
 
     def _blank_shot(self) -> Shot:
         shot = self._shoot()

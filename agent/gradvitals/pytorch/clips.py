@@ -40,7 +40,7 @@ class Clip:
     def by_norm(self, parameters: Parameters, clipped: list[Any], limit: Any, total_norm: Any) -> None:
         left_out = parameters.ids.difference(map(id, clipped))
         self._is_of_all = not (left_out and any(id(p) in left_out and p.grad is not None for p in parameters.tensors))
-        if type(total_norm) is torch.Tensor:
+        if type(total_norm) in (torch.Tensor, float):
             self._limit, self._total_norm = read_number("the clip's limit", limit), read_number("the norm", total_norm)
         else:  # to read a DTensor's norm would take a collective. Small gradients show afterwards what the clip did
             lengths = parameters.lengths
@@ -56,6 +56,10 @@ class Clip:
     def spreads_nan(self) -> bool:
         """Perhaps from gradients that are not watched. If that is not yet known, the next step will show it."""
         return not math.isfinite(known_or(self._total_norm, None) or 0)
+
+    @property
+    def spoils_everything(self) -> bool:
+        return self._is_of_all and math.isnan(value_of(self._total_norm) or 0)
 
     def judge(self, facts: Facts) -> None:
         limit, total = value_of(self._limit), value_of(self._total_norm)

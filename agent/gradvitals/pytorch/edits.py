@@ -5,8 +5,9 @@ read at the end of backward.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -27,6 +28,8 @@ class Shot:
     soon: Soon[Reading]
     scaled: bool  # taken before any unscaling
     terms: list[Soon[bytes]] = field(default_factory=list)
+    unread: Collection[int] = ()  # the positions that are absent, left out or unreadable
+    far_squares: Sequence[Any] = ()  # tensors that add up to its squared norm, if all of that is on devices
 
     @property
     def reading(self) -> Reading:

@@ -12,9 +12,9 @@ from gradvitals.pytorch.internals import backward_id
 from gradvitals.pytorch.parameters import Parameters
 from gradvitals_kernels.activations import view_of
 from gradvitals_kernels.arrays import as_numpy
-from gradvitals_kernels.devices import ports, sampling
+from gradvitals_kernels.devices import ports
 from gradvitals_kernels.later import Soon, is_known, value_of, when_known
-from gradvitals_kernels.spans import locate
+from gradvitals_kernels.spans import LENGTH, locate
 from gradvitals_kernels.summary import load_kernels, summarize_spans
 from gradvitals_protocol.limits import MAX_REDUCTIONS, MAX_TERM_BYTES
 from gradvitals_protocol.messages import Evidence, Layout
@@ -48,8 +48,10 @@ class OwnNorms:
         self._unreadable |= bool(spans.errors)
         if spans.remote:
             far, spans.remote, self._far_norms = list(spans.remote.values()), {}, self._far_norms or ports.Basket()
-            sampling.add_norms(far, self._far_norms)
-        norm = value_of(summarize_spans(spans)).total().norm
+            with ports.unnoticed():
+                for norms in ports.wide_norms(far):
+                    self._far_norms.add(norms)
+        norm = value_of(summarize_spans(spans)).total().norm if any(spans.rows[:, LENGTH]) else 0.0
         self._squares, self.group = (self._squares or 0.0) + norm * norm, group
 
     def end_reduction(self) -> bool:

@@ -55,6 +55,10 @@ class Inventory:
         self._add_optimizers(optimizers)
         self.ddps = [ddp for ddp in around if isinstance(ddp, DistributedDataParallel) and self._add_ddp(ddp)]
 
+    def clippable(self) -> list[Any] | None:
+        """The parameters of the model and of every optimizer. None under FSDP1, whose shards look whole."""
+        return None if self._parts else [item.tensor for item in self.items]
+
     def _walk(self, module: Module, path: str, prefix: str) -> Iterator[Item]:
         outer = module
         if id(module := _innermost(module)) in self._seen:

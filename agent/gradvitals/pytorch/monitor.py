@@ -3,7 +3,8 @@
 import hashlib
 import sys
 import weakref
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -17,12 +18,15 @@ from gradvitals.integrations.deepspeed.support import is_engine, refuse_parts_of
 from gradvitals.notifier import OnIncident, check_on_incident
 from gradvitals.pytorch import internals, patches
 from gradvitals.pytorch.capture import Capture
+from gradvitals.pytorch.clipper import Clipper, Limit, check_limit
 from gradvitals.pytorch.forward import Forward
+from gradvitals.pytorch.inventory import Inventory
 from gradvitals.pytorch.parameters import Parameters
 from gradvitals.pytorch.stopping import Kinds, Stopper, check_stop_on
 from gradvitals.pytorch.watch import Watch
 from gradvitals.settings import DEFAULT_OUTBOX_BYTES, Endpoints, Globs, Payload, Settings, whole_number
 from gradvitals.stream import Stream
+from gradvitals_kernels.devices.ports import is_capturing
 from gradvitals_kernels.summary import prepare_devices
 from gradvitals_protocol.limits import MAX_STEP
 from gradvitals_protocol.text import check_run_name, clean_name
@@ -62,6 +66,8 @@ class Monitor(Client):
         streams = [Stream(replace(settings, run=name), collector_of=settings.run, **identity) for name in names]
         super().__init__(streams, on_incident)
         self.stopper = Stopper(streams, stop_on, model)
+        self._model, self._is_for_an_engine = weakref.ref(model), engine is not None
+        self._clippers: defaultdict[int | None, Clipper] = defaultdict(Clipper)  # by their first parameter
 
         self._forward = Forward(for_trace=trace)
         for parameters in tracked if activations or trace else ():
@@ -94,6 +100,45 @@ class Monitor(Client):
         """
         if (watch := self._watch()) is not None and watch.stream.is_live:
             patches.enter(watch.note, loss, batch, skipped, loss_scale)
+
+    @patches.uncompiled
+    def clip_grad_norm_(
+        self,
+        max_norm: Limit,
+        norm_type: float = 2.0,
+        error_if_nonfinite: bool = False,
+        foreach: bool | None = None,
+        *,
+        parameters: torch.Tensor | Iterable[torch.Tensor] | None = None,
+    ) -> torch.Tensor:
+        """As torch's function of this name, on the model's and the optimizers' parameters, without its two passes.
+
+        "adaptive" clips at twice the median of the last 100 norms, from the 21st on. Under DTensors it makes the
+        all-reduce that torch's does, so every rank must call it.
+        """
+        check_limit(max_norm)
+        watch = None if is_capturing() else self._watch()
+        captures = [capture for capture in watch.captures if capture.stream.is_live] if watch else []
+        if self._is_for_an_engine or (everything := self._all_parameters(captures)) is None:
+            instead = (
+                "set `gradient_clipping`" if self._is_for_an_engine else "call the wrapper's own `clip_grad_norm_`"
+            )
+            raise TypeError(f"only the framework can clip the shards of DeepSpeed or FSDP1: {instead}")
+        chosen = everything if parameters is None else [parameters] if torch.is_tensor(parameters) else list(parameters)
+        if float(norm_type) != 2:
+            if isinstance(max_norm, str):
+                raise ValueError(f"'adaptive' needs norm_type=2, got {norm_type!r}")
+            return torch.nn.utils.clip_grad_norm_(chosen, float(max_norm), norm_type, error_if_nonfinite, foreach)
+        clipper = self._clippers[None if parameters is None or not chosen else id(chosen[0])]
+        with torch.no_grad():
+            return clipper.clip(chosen, captures, max_norm, error_if_nonfinite)
+
+    def _all_parameters(self, captures: list[Capture]) -> list[torch.Tensor] | None:
+        if not captures:
+            return Inventory(self._model(), [reference() for reference in self._optimizers], ()).clippable()
+        if not captures[0].has_gradient:  # else its backward has just done so
+            captures[0].parameters.refresh()
+        return captures[0].parameters.everything
 
     def should_stop(self, *, before_save: bool = False) -> bool:
         """Whether any rank knows of an incident in `stop_on`. Once true, it stays so.

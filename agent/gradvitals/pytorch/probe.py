@@ -52,7 +52,7 @@ class Probe:
         if not is_far(glance):
             return glance
         return when_known(
-            _as_list, *(look and with_values(look, p.grad) for look, p in zip(glance, self._sentinels, strict=True))
+            _as_list, *(look and with_values(look, p.grad) for look, p in zip(glance, self._sentinels, strict=False))
         )
 
     def glance(self) -> Glance:

@@ -28,6 +28,7 @@ class Step:
     early: Shot | None = None  # at the end of the last backward
     late: Shot | None = None  # at the clip or the step
     applied: Shot | None = None  # at the step, if they have changed since the clip
+    applied_looks_bad: Soon[bool] = True  # by the probe, on a device
     clips: list[Clip] = field(default_factory=list)  # since the last backward
     overtaken_clips: list[Clip] = field(default_factory=list)  # the last few before it
     evidence: Soon[Evidence] | None = None

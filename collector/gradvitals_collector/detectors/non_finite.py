@@ -64,6 +64,8 @@ def _what(step: Figures, bad: list[int], where: str | None) -> str:
     if len(bad) == 1:
         counts = ((first.nan_count, "NaN"), (first.inf_count, "Inf"))
         values = " and ".join(f"{count:,} {kind}" for count, kind in counts if count)
+        if step.facts.is_rough:
+            values = f"{'NaN' if first.nan_count else 'Inf'} in some"
         return f"non-finite gradient in {where} ({values} of {counted(first.size, 'value')})"
     named = ", ".join(step.names[i] for i in bad[:3]) + (", ..." if len(bad) > 3 else "")
     place = f" under {where}" if where else ""

@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from gradvitals_kernels.devices import ports
-from gradvitals_kernels.devices.pieces import Sums, cut
+from gradvitals_kernels.devices.pieces import Cut, Sums, cut
 from gradvitals_kernels.formats import FORMATS, ITEM_BYTES, SUM_COLUMNS, Integers
 from gradvitals_kernels.spans import ADDRESS, CODE, LENGTH
 
@@ -24,14 +24,25 @@ _INFINITY = tl.constexpr(float("inf"))
 
 
 def sums(tensors: list[Tensor], spans: Integers) -> Sums:
-    pieces, code, device = cut(spans[:, LENGTH]), int(spans[0, CODE]), tensors[0].device
+    pieces = cut(spans[:, LENGTH])
+    table = tensors[0].new_empty(len(pieces.counts), SUM_COLUMNS, dtype=torch.float64)
+    squares = table.new_empty(len(table))
+    _launch(sum_pieces, spans, pieces, table, squares)
+    return Sums(table, pieces, squares)
+
+
+def multiply(spans: Integers, factor: Tensor) -> None:
+    """In place, by a float32 on the spans' device."""
+    _launch(multiply_pieces, spans, cut(spans[:, LENGTH]), factor)
+
+
+def _launch(kernel: Any, spans: Integers, pieces: Cut, *arguments: Tensor) -> None:
+    code, device = int(spans[0, CODE]), arguments[0].device
     jobs = np.column_stack([spans[pieces.owners, ADDRESS] + pieces.starts * ITEM_BYTES[code], pieces.counts])
-    table = torch.empty(len(jobs), SUM_COLUMNS, dtype=torch.float64, device=device)
     with ports.on(device):
-        sum_pieces[(len(jobs),)](
-            ports.upload(jobs, device).view(torch.int64), table, FORMATS[code].name, num_warps=WARPS
+        kernel[(len(jobs),)](
+            ports.upload(jobs, device).view(torch.int64), *arguments, FORMATS[code].name, num_warps=WARPS
         )
-    return Sums(table, pieces)
 
 
 @triton.jit
@@ -99,10 +110,16 @@ def _careful_sweep(address: tl.tensor, count: tl.tensor, shift: tl.tensor, form:
 
 
 @triton.jit
-def sum_pieces(jobs: tl.tensor, table: tl.tensor, form: tl.constexpr) -> None:
+def _own_job(jobs: tl.tensor) -> Any:
     piece = tl.program_id(0).to(tl.int64)
-    address, count = tl.load(jobs + 2 * piece), tl.load(jobs + 2 * piece + 1).to(tl.int32)
+    return piece, tl.load(jobs + 2 * piece), tl.load(jobs + 2 * piece + 1).to(tl.int32)
+
+
+@triton.jit
+def sum_pieces(jobs: tl.tensor, table: tl.tensor, all_squares: tl.tensor, form: tl.constexpr) -> None:
+    piece, address, count = _own_job(jobs)
     total, squares, abs_max, nonzero = _quick_sweep(address, count, form)
+    tl.store(all_squares + piece, squares)
     shift, nans, non_finite = tl.zeros([], tl.float64), tl.zeros([], tl.int32), tl.zeros([], tl.int32)
     for _ in range(2):  # at worst: leave out the non-finite values, then centre
         finite = (count - non_finite).to(tl.float64)
@@ -113,3 +130,29 @@ def sum_pieces(jobs: tl.tensor, table: tl.tensor, form: tl.constexpr) -> None:
     figures = total, squares, shift, 1.0, abs_max, count - nonzero, nonzero - nans, nonzero - non_finite
     for column in tl.static_range(_COLUMNS):
         tl.store(table + piece * _COLUMNS + column, figures[column])
+
+
+@triton.jit
+def _as_bits(values: tl.tensor, form: tl.constexpr) -> Any:
+    """Rounded to the nearest, and ties to even."""
+    bits = values.to(tl.int32, bitcast=True)
+    if form == "float16":
+        bits = values.to(tl.float16).to(tl.int16, bitcast=True)
+    elif form == "bfloat16":
+        bits = tl.where(values != values, 0x7FC0, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16).to(tl.int16)
+    return bits
+
+
+@triton.jit(do_not_specialize_on_alignment=["factors"])
+def multiply_pieces(jobs: tl.tensor, factors: tl.tensor, form: tl.constexpr) -> None:
+    factor = tl.load(factors)
+    if factor != 1:
+        _, address, count = _own_job(jobs)
+        first, lanes = _pointer(address, form), tl.arange(0, _BLOCK)
+        aligned = tl.where(address % 16 == 0, count // _BLOCK * _BLOCK, 0)
+        for start in tl.range(0, aligned, _BLOCK, loop_unroll_factor=4):
+            places = tl.multiple_of(first + start + lanes, 16)
+            tl.store(places, _as_bits(_as_float32(tl.load(places), form) * factor, form))
+        for start in range(aligned, count, _BLOCK):
+            values = _load_some(first + start, count - start, form) * factor
+            tl.store(first + start + lanes, _as_bits(values, form), mask=lanes < count - start)

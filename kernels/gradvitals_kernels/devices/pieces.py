@@ -1,11 +1,12 @@
 """How tensors on a device are cut into pieces. The device gives sums for each piece, and the host does the rest."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
-from gradvitals_kernels.formats import Integers
+from gradvitals_kernels.formats import Integers, Table
 
 PIECE = 2**16  # elements
 
@@ -21,6 +22,8 @@ class Cut(NamedTuple):
 class Sums(NamedTuple):
     table: Tensor  # on the device: a row for each piece, with the columns that `formats` names
     cut: Cut
+    squares: Tensor | None = None  # each piece's, of all its values, if they came at no cost
+    convert: Callable[[Table], Table] | None = None  # on the host, if the table has other columns
 
 
 def cut(lengths: Integers) -> Cut:

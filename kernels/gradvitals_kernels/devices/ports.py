@@ -17,16 +17,19 @@ from torch import Tensor
 from torch.accelerator import current_stream, device_index
 
 from gradvitals_kernels import later
+from gradvitals_kernels.devices.pieces import run_of
 from gradvitals_kernels.interrupts import reraise_if_signalled
 from gradvitals_kernels.later import DeviceError, Later
 
 _RELAXED = 2  # cudaStreamCaptureModeRelaxed
 _SMALLEST_BUFFER_BYTES = 2**12
-# By size. They are never freed: torch would record an event on a stream that may be in a graph's capture by then.
+# None is ever freed: torch would record an event, in a forked child or on a stream that is in a graph's capture.
+_buffers: list[Tensor] = []
 _idle_buffers: defaultdict[int, list[tuple[Tensor, npt.NDArray[np.uint8]]]] = defaultdict(list)
 
 copy_each = torch._foreach_copy_
 norm_of_each = torch._foreach_norm
+multiply_each = torch._foreach_mul_
 
 
 def is_capturing() -> bool:
@@ -52,6 +55,19 @@ def unnoticed() -> Iterator[None]:
 def widest_dtype(device: torch.device) -> torch.dtype:
     has_float64 = torch.xpu.get_device_properties(device).has_fp64 if device.type == "xpu" else device.type != "mps"
     return torch.float64 if has_float64 else torch.float32
+
+
+def by_device_and_dtype(tensors: list[Tensor]) -> dict[tuple[torch.device, torch.dtype], list[Tensor]]:
+    groups = defaultdict(list)
+    for tensor in tensors:
+        groups[tensor.device, tensor.dtype].append(tensor)
+    return groups
+
+
+def wide_norms(tensors: list[Tensor]) -> list[tuple[Tensor, ...]]:
+    """In one pass, in groups. torch would take a mixed list one by one, each with a float64 copy."""
+    groups = by_device_and_dtype(tensors).items()
+    return [norm_of_each(group, 2, widest_dtype(device)) for (device, _), group in groups]
 
 
 def on(device: torch.device) -> Any:
@@ -98,7 +114,7 @@ class Basket:
         places: list[int] = []
         parts = []
         for stream, numbers in self._by_stream.items():
-            with stream, unnoticed():
+            with on(stream.device), stream, unnoticed():
                 places += numbers
                 parts.append(send_floats(torch.stack(list(numbers.values()))))
         return later.when_known(lambda *got: np.concatenate([[], *got])[np.argsort(places)].tolist(), *parts)
@@ -111,7 +127,9 @@ class _Parcel:
         self._values: npt.NDArray[Any] | None = None
         self._problem = ""
         self._buffer = _take_buffer(self._size)
-        self._buffer[0][: self._size].copy_(tensor.contiguous().view(-1).view(torch.uint8), non_blocking=True)
+        self._buffer[0][: self._size].copy_(
+            run_of(tensor.contiguous(), 0, tensor.numel()).view(torch.uint8), non_blocking=True
+        )
         self._event: Any = current_stream(self._device).record_event()
 
     def try_to_collect(self) -> bool:
@@ -135,7 +153,7 @@ class _Parcel:
 
 
 def _pinned(size: int) -> Tensor:
-    return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+    return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=not torch.backends.mps.is_available())
 
 
 def _take_buffer(size: int) -> tuple[Tensor, npt.NDArray[np.uint8]]:
@@ -146,7 +164,7 @@ def _take_buffer(size: int) -> tuple[Tensor, npt.NDArray[np.uint8]]:
         return _idle_buffers[size].pop()
     except IndexError:
         with torch.inference_mode(False):  # or it could be written only in that mode
-            buffer = _pinned(size)
+            _buffers.append(buffer := _pinned(size))
         return buffer, buffer.numpy()
 
 

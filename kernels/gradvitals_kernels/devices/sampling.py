@@ -23,8 +23,9 @@ def sentinel(tensor: Tensor, units: int, inner: int) -> tuple[Tensor, bool]:
     """The largest magnitude, or NaN, along a walk that meets every row and every unit; and whether it read all."""
     count = tensor.numel()
     stride = _walking_stride(count, units, inner)
+    dtype = torch.promote_types(tensor.dtype, torch.float32)  # numbers of one dtype are stacked in one launch
     with ports.unnoticed():
-        return vector_norm(tensor.as_strided((-(-count // stride),), (stride,)), math.inf), stride == 1
+        return vector_norm(tensor.as_strided((-(-count // stride),), (stride,)), math.inf, dtype=dtype), stride == 1
 
 
 @functools.lru_cache(maxsize=1024)
@@ -37,7 +38,7 @@ def _walking_stride(count: int, units: int, inner: int) -> int:
 
 def summary(tensor: Tensor) -> Soon[TensorSummary]:
     """The portable way reads a sample of a large tensor, but all of it for `abs_max` and for any non-finite value."""
-    if scans.is_fused(tensor) or (count := tensor.numel()) <= _SAMPLED_RUNS * PIECE:
+    if scans.fused_way(tensor) or (count := tensor.numel()) <= _SAMPLED_RUNS * PIECE:
         return when_known(lambda found: found[0], scans.scan(locate([tensor])))
     with ports.unnoticed():
         largest = ports.send_number(vector_norm(run_of(tensor, 0, count), math.inf))
@@ -79,16 +80,6 @@ def pick_values(tensors: list[Tensor], runs: int, length: int) -> Soon[list[Any]
         return [parts[number] for number in range(len(parts))]
 
     return when_known(split, *parcels)
-
-
-def add_norms(tensors: list[Tensor], basket: ports.Basket) -> None:
-    """One pass, where the norm is all that is wanted."""
-    groups: dict[object, list[Tensor]] = {}
-    for tensor in tensors:  # torch would take a mixed list one by one, each with a float64 copy
-        groups.setdefault((tensor.device, tensor.dtype), []).append(tensor)
-    with ports.unnoticed():
-        for group in groups.values():
-            basket.add(ports.norm_of_each(group, 2, ports.widest_dtype(group[0].device)))
 
 
 def first_bytes(tensor: Tensor, size: int) -> Soon[bytes]:

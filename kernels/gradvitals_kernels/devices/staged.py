@@ -1,4 +1,4 @@
-"""The sums in torch operations, for any accelerator. No value is looked at, so every piece takes the careful way.
+"""The exact sums in torch operations, on any device. No value is looked at, so every piece takes the careful way.
 
 Pieces are copied in batches into the rows of one small float64 stage, so that nothing is as large as a gradient and
 small tensors share their launches. NaN pads a row.
@@ -18,7 +18,7 @@ from gradvitals_kernels.devices.pieces import PIECE, Cut, Sums, cut, run_of
 from gradvitals_kernels.formats import SUM_COLUMNS, Integers, scaling_for
 from gradvitals_kernels.spans import LENGTH
 
-_STAGE = 24 * PIECE  # elements: 12 MiB
+STAGE = 24 * PIECE  # elements: 12 MiB
 _WIDTHS = np.array([2**8, 2**12, PIECE])  # of a row
 
 
@@ -79,7 +79,7 @@ def _plan(lengths_as_bytes: bytes) -> tuple[Cut, list[_Batch]]:
     batches, first = [], 0
     while first < len(widths):
         width = int(widths[first])
-        rows = slice(first, min(first + _STAGE // width, int(np.searchsorted(widths, width, "right"))))
+        rows = slice(first, min(first + STAGE // width, int(np.searchsorted(widths, width, "right"))))
         runs: list[tuple[int, int, int]] = []
         for number, start, count in zip(*(column[rows].tolist() for column in pieces), strict=True):
             if runs and runs[-1][0] == number:  # a tensor's pieces of one width lie end to end

@@ -1,20 +1,16 @@
 """Times each framework's callback against a plain `attach` in the same loop. Linux only.
 
 The agent's cost is a step with `attach` less a bare step, as in `loops`. What the callback adds is far below the noise
-of a framework's step, so it is also timed alone: one step's events, sent through the framework's own dispatcher to
-its callbacks, with ours and without it. The limit applies to that figure.
+of a framework's step, so it is timed alone: one step's events, sent through the framework's own dispatcher to
+its callbacks, with ours and without it.
 """
 
-import argparse
-import logging
 import statistics
 import tempfile
 import time
-import warnings
 from collections.abc import Callable
 
 import lightning.pytorch as pl
-import numpy as np
 import torch
 import transformers
 from lightning.pytorch.trainer.call import _call_callback_hooks
@@ -22,12 +18,12 @@ from lightning.pytorch.trainer.call import _call_callback_hooks
 import gradvitals
 from gradvitals.integrations import lightning as for_lightning
 from gradvitals.integrations import transformers as for_transformers
-from harness import against, interleave, medians, print_header, print_row, timed
-from loops import _WARM_UP_STEPS, _background_cpu_s, added, collector
+from harness import interleave, medians, timed
+from loops import WARM_UP_STEPS, added, background_cpu_s
 
 MODELS = {"tiny Llama": (32, 2), "3M Llama": (256, 4)}  # width and layers
 _STEPS, _REPLAYS = 40, 200
-_TOKENS = torch.randint(256, (_WARM_UP_STEPS + _STEPS, 8), generator=torch.Generator().manual_seed(0))
+_TOKENS = torch.randint(256, (WARM_UP_STEPS + _STEPS, 8), generator=torch.Generator().manual_seed(0))
 
 
 def llama(width: int, layers: int) -> torch.nn.Module:
@@ -46,8 +42,8 @@ class Turn:
         self.monitor = None if self.options is None else gradvitals.attach(model, optimizer, **self.options)
 
     def stepped(self, steps: int) -> None:
-        if steps in (_WARM_UP_STEPS, len(_TOKENS)):
-            self.marks.append(time.perf_counter() + _background_cpu_s())
+        if steps in (WARM_UP_STEPS, len(_TOKENS)):
+            self.marks.append(time.perf_counter() + background_cpu_s())
         if steps == len(_TOKENS):
             self.probe()
             if self.monitor:
@@ -125,8 +121,12 @@ class Lightning:
         self.trainer.callbacks = kept
 
 
-def compare(framework: HuggingFace | Lightning, model: str, options: dict, rounds: int) -> None:
-    alone = []
+FRAMEWORKS = {"Trainer": HuggingFace, "Lightning": Lightning}
+
+
+def costs(name: str, model: str, options: dict) -> tuple[float, float]:
+    """Seconds a step: the agent's, and what the callback adds."""
+    framework, alone = FRAMEWORKS[name](), []
 
     def time_alone(callback: object) -> None:
         cases = {"without": timed(lambda: framework.replay([])), "with": timed(lambda: framework.replay([callback]))}
@@ -139,28 +139,5 @@ def compare(framework: HuggingFace | Lightning, model: str, options: dict, round
         framework.train(llama(*MODELS[model]), turn, callbacks)
         return turn.seconds
 
-    seconds = interleave({way: lambda way=way: contender(way) for way in ("bare", "attach", "callback")}, rounds)
-    agent_s, alone_s = added(seconds, "attach"), statistics.median(alone)
-    in_loop_s = statistics.median(np.subtract(seconds["callback"], seconds["attach"]))
-    costs = (f"{cost * 1e6:.0f} µs" for cost in (statistics.median(seconds["bare"]), agent_s, in_loop_s, alone_s))
-    share = against(100 * alone_s / agent_s, "%", at_most=5) if agent_s > 0 else "lost in noise"
-    print_row(type(framework).__name__, model, "yes" if "stop_on" in options else "no", *costs, share)
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--rounds", type=int, default=15)
-    rounds = parser.parse_args().rounds
-    warnings.simplefilter("ignore")
-    logging.disable(logging.WARNING)
-    costs = "bare step", "added by `attach`", "added by the callback, in the loop", "and alone", "/ `attach`"
-    print_header("The callbacks", "framework", "model", "`stop_on`", *costs)
-    with collector() as (endpoint, _):
-        for framework in (HuggingFace(), Lightning()):
-            for model in MODELS:
-                for stopping in ({}, {"stop_on": {"non_finite"}}):
-                    compare(framework, model, {"endpoint": endpoint} | stopping, rounds)
-
-
-if __name__ == "__main__":
-    main()
+    seconds = interleave({way: lambda way=way: contender(way) for way in ("bare", "attach", "callback")}, rounds=7)
+    return added(seconds, "attach"), statistics.median(alone)
