@@ -84,11 +84,11 @@ def locate(arrays: Iterable[Any]) -> Spans:
                 continue
         except RuntimeError as error:  # a layout with no strides; asking each tensor for its layout takes longer
             reraise_if_signalled(error)
-        if kind is np.ndarray and (code := _codes.get(array.dtype)) is not None and array.flags.forc:
-            cells += _pointer_at(id(array) + _DATA_POINTER_OFFSET).value, array.size, code
-        elif array is None:
+        if array is None:
             cells += 0, 0, ABSENT
             spans.absent.append(position)
+        elif plain := plain_span(array):
+            cells += plain
         else:
             try:
                 owners[position], span, zeros = _locate_unusual(array)
@@ -107,6 +107,13 @@ def locate(arrays: Iterable[Any]) -> Spans:
         spans.remote_rows = spans.rows[list(spans.remote)]
         spans.rows[[*spans.remote, *spans.jax], LENGTH] = 0
     return spans
+
+
+def plain_span(array: object) -> tuple[int, int, int] | None:
+    """Of a dense NumPy array in a format that has been met before."""
+    if type(array) is np.ndarray and (code := _codes.get(array.dtype)) is not None and array.flags.forc:
+        return _pointer_at(id(array) + _DATA_POINTER_OFFSET).value, array.size, code
+    return None
 
 
 @functools.lru_cache(maxsize=16)

@@ -9,10 +9,13 @@ import numpy as np
 import numpy.typing as npt
 
 from gradvitals_kernels.arrays import as_numpy, is_torch_tensor
-from gradvitals_kernels.summary import TensorSummary, summarize
+from gradvitals_kernels.pool import run_on_own_pool
+from gradvitals_kernels.spans import plain_span
+from gradvitals_kernels.summary import TensorSummary, load_kernels, summarize
 
 Test = Callable[[npt.NDArray[np.float64]], Any]
 _SEARCH_ELEMENTS = 2**16
+_PIECE = 2**19  # elements, for one thread at a time
 
 
 class GradientError(ValueError):
@@ -98,6 +101,8 @@ class GradientVerifier:
 
 
 def _summary(gradient: Any) -> TensorSummary:
+    if (span := plain_span(gradient)) and span[1] <= _PIECE:
+        return TensorSummary.from_row(load_kernels().scan_one(*span).tolist())
     return summarize([np.asarray(gradient, np.float64) if isinstance(gradient, list | tuple) else gradient])[0]
 
 
@@ -156,6 +161,18 @@ def _scale(gradient: Any, factor: float) -> None:
                 _scale(item, factor)
     elif not (array := as_numpy(gradient)).flags.writeable or not np.may_share_memory(array, as_numpy(gradient)):
         raise TypeError(f"cannot clip a {type(gradient).__name__} in place: it is read-only, or has no buffer")
+    elif array.size <= _PIECE or not array.flags.forc:
+        _multiply(array, factor)
     else:
-        # In its own precision, a 16-bit array would round the factor, or flush it to zero.
-        np.multiply(array, factor, out=array, dtype=np.float32 if array.itemsize == 2 else None, casting="unsafe")
+        values, starts = array.ravel("K"), iter(range(0, array.size, _PIECE))
+
+        def work() -> None:
+            for start in starts:
+                _multiply(values[start : start + _PIECE], factor)
+
+        run_on_own_pool(work, array.size // _PIECE)
+
+
+def _multiply(array: npt.NDArray[Any], factor: float) -> None:
+    # In its own precision, a 16-bit array would round the factor, or flush it to zero.
+    np.multiply(array, factor, out=array, dtype=np.float32 if array.itemsize == 2 else None, casting="unsafe")

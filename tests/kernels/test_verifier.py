@@ -5,6 +5,7 @@ import pickle
 import numpy as np
 import pytest
 import torch
+from ml_dtypes import bfloat16
 
 from gradvitals import GradientError, GradientVerifier, NonFiniteError, OutlierError, ShapeMismatchError
 
@@ -69,7 +70,7 @@ def test_clipping_survives_a_norm_whose_square_overflows_float32(make):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "size", "limit"), [("f2", 1e4, 1e-3), ("bfloat16", 1e37, 1), ("f4", 1e37, 1e-20), ("f8", 4e307, 1e-200)]
+    ("dtype", "size", "limit"), [("f2", 1e4, 1e-3), (bfloat16, 1e37, 1), ("f4", 1e37, 1e-20), ("f8", 4e307, 1e-200)]
 )
 def test_clipping_survives_a_factor_too_small_for_the_dtype(dtype, size, limit):
     gradient = np.array([3 * size, 4 * size]).astype(dtype)
@@ -131,3 +132,10 @@ def test_a_limit_in_low_precision_does_not_round_the_arithmetic():
     for pair in np.random.default_rng(0).standard_normal((300, 2)):  # each lies exactly one deviation from its mean
         GradientVerifier.detect_outliers(pair, np.float32(1))
         GradientVerifier.detect_outliers(pair + 1e4, 1)
+
+
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_a_large_array_is_clipped_once_throughout(order):
+    array = np.full((1500, 1001), 3, np.float32, order=order)
+    assert GradientVerifier.clip_by_norm(array, array.size**0.5) == pytest.approx(3 * array.size**0.5)
+    assert (array == 1).all()

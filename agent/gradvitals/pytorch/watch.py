@@ -62,7 +62,7 @@ class Watch:
     def unused_note(self) -> Note | None:
         return None if self._note_used_by else self._note
 
-    def take_note(self, capture: "Capture") -> Note | None:
+    def take_note(self, capture: object) -> Note | None:
         """A note is for the next optimizer to step, and for any other that steps before the next backward."""
         if self._note is None or id(capture) in self._note_used_by:
             return None
