@@ -88,7 +88,7 @@ def test_help_shows_both_ways_to_launch():
 
 # One process for all, since torch is slow to import. Each loop has a model of its own, and so a run of its own.
 LOOPS = """
-import json, math, os, pickle, sys, time, torch
+import json, math, os, pickle, subprocess, sys, time, torch
 from training import loss_of, make_model, train, true_norm, weight_bytes
 
 results, untouched = {}, (torch.nn.Module.__call__, torch.Tensor.backward)
@@ -196,6 +196,20 @@ def wrapped():
     return train(model, Lookahead(sgd(model)), 2)
 
 @loop
+def helped():
+    class Data(list):
+        def __getitems__(self, indices):
+            torch.nn.Identity()(0)
+            return [torch.nn.Module.__call__ is untouched[0]]
+    model = make_model()
+    optimizer = sgd(model)
+    [[results["worker_is_unwrapped"]]] = torch.utils.data.DataLoader(Data([0]), num_workers=1, collate_fn=list)
+    norms = train(model, optimizer, 2)
+    source = "import torch; x = torch.ones(1, requires_grad=True); o = torch.optim.SGD([x]); x.backward(); o.step()"
+    subprocess.run([sys.executable, "-c", source], check=True)
+    return norms + train(model, optimizer, 2)
+
+@loop
 def by_hand():
     import gradvitals
     global model
@@ -234,6 +248,7 @@ def loops(tmp_path_factory):
         ("pickled-7", "4.bias"),
         ("compiled-8", "4.bias"),
         ("wrapped-11", "4.bias"),
+        ("helped-12", "4.bias"),
     ],
 )
 def test_every_step_is_seen_from_the_first(loops, run, last_name):
@@ -268,6 +283,13 @@ def test_a_script_that_attaches_is_not_watched_twice(loops):
     results, reports, _ = loops
     assert reports["its own"]["statistics"]["norm_history"] == pytest.approx(results["by_hand"], rel=1e-6)
     assert not [run for run in reports if run.startswith("by_hand")]
+
+
+def test_the_scripts_helpers_are_left_alone(loops):
+    results, reports, log = loops
+    assert [run for run in reports if run.startswith("helped")] == ["helped-12"]
+    assert log.count("trains a model of its own, which goes unwatched") == 1
+    assert results["worker_is_unwrapped"]
 
 
 def test_an_exit_waits_for_on_incident(loops):

@@ -1,4 +1,4 @@
-"""Run by torchrun: trains each DeepSpeed case as a run of its own, and writes down what was true.
+"""For `torchrun -m gradvitals.run`: trains each DeepSpeed case as a run of its own, and writes down what was true.
 
 Takes an output folder, and then the names of the cases if not all are wanted.
 """
@@ -14,10 +14,12 @@ from pathlib import Path
 from unittest import mock
 
 import deepspeed
+import lightning.pytorch as pl
 import pytest
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator, DeepSpeedPlugin
+from accelerate.state import AcceleratorState
 from deepspeed.accelerator import get_accelerator
 from deepspeed.moe.layer import MoE
 from deepspeed.runtime.fp16.fused_optimizer import FP16_Optimizer
@@ -26,11 +28,15 @@ from torch import nn
 
 import accelerator
 import gradvitals
+import hugging_face
+import lit
 from deepspeed_cases import GUILTY, HEALTHY, LIMIT, LONG, OFFLOAD, ON_DEVICE, SPOILED, config
 from gradvitals import log
+from gradvitals.integrations import lightning, transformers
 from jobs import named
 
 WORLD = 2
+HALF_AUTOCAST = {"torch_autocast": {"enabled": True, "dtype": "float16"}}
 
 
 class Net(nn.Module):
@@ -213,6 +219,7 @@ def two_engines(run):
 
 class Accelerated(Job):
     def initialize(self, settings):
+        AcceleratorState._reset_state(reset_partial_state=True)  # a Trainer's
         self.accelerator = Accelerator(deepspeed_plugin=DeepSpeedPlugin(hf_ds_config=settings))
         self.engine, self.optimizer = self.accelerator.prepare(self.net, self.optimizer)
 
@@ -232,6 +239,69 @@ def accelerated(run):
     return train(job, run, 4, None, job.optimizer)
 
 
+def unedited(run, jobs, steps=3):
+    with mock.patch.dict(os.environ, GRADVITALS_RUN=run):
+        return list(zip(*[[job.step() for job in jobs] for _ in range(steps)], strict=True))
+
+
+def around_the_engine(job):
+    """The loop calls the module, and before that a teacher, whose engine has no optimizer."""
+    teacher = deepspeed.initialize(model=nn.Linear(8, 1), config=config(0))[0]
+
+    def loss():
+        targets = teacher(inputs := torch.randn(16, 8, generator=job.data)).detach()
+        return (job.net(inputs) - targets).square().mean()
+
+    job.loss = loss
+    return job
+
+
+def after_five_steps(job):
+    job.engine.global_steps = 5  # as `load_checkpoint` does
+    return job
+
+
+def with_trainer(run, folder, stage, *others, watched=True, **arguments):
+    """With 3 micro-batches a step, every second step has only the one that is left of the epoch."""
+    automatic = dict.fromkeys(
+        ["train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"], "auto"
+    )
+    callbacks = [transformers.GradvitalsCallback(run, stop_on="non_finite"), *others] if watched else []
+    usual = {"gradient_accumulation_steps": 3, "optim": "adamw_torch", "max_steps": 4}
+    resume, settings = arguments.pop("resume", None), config(stage, automatic | arguments.pop("more", {}))
+    trainer = hugging_face.make_trainer(folder, *callbacks, deepspeed=settings, **usual | arguments)
+    with mock.patch.dict(os.environ, GRADVITALS_RUN=run):
+        trainer.train(resume_from_checkpoint=resume)
+    assert isinstance(trainer.model_wrapped, deepspeed.DeepSpeedEngine)
+    dist.barrier()
+    logs = {name: hugging_face.logged(trainer, name) for name in ("grad_norm", "loss")}
+    return logs | {"checkpoints": hugging_face.checkpoints(folder)}
+
+
+class OnTheCpu(pl.strategies.DeepSpeedStrategy):
+    """Lightning's own asks for CUDA, and for a device with a number."""
+
+    root_device = torch.device("cpu", 0)
+
+    def setup_environment(self):
+        self.set_world_ranks()
+
+
+def with_lightning(run, folder, stage):
+    class Model(lit.Automatic):
+        def on_before_optimizer_step(self, optimizer):
+            pass
+
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            self.norms += [float(self.trainer.model.get_global_grad_norm())] if batch_idx % 2 else []
+
+    strategy = OnTheCpu(stage=stage, reduce_bucket_size=150, allgather_bucket_size=1000)
+    lit.fit_on_two_ranks(
+        folder, model := Model(), lightning.GradvitalsCallback(run, stop_on="non_finite"), strategy=strategy
+    )
+    return model.norms
+
+
 def refusals(run):
     def engine_of(settings, model=None, **options):
         model = model or Net()
@@ -249,7 +319,7 @@ def refusals(run):
         "inner": refusal(engine.module, engine.basic_optimizer),
         "foreign": refusal(engine, torch.optim.SGD(Net().parameters())),
         "inference": refusal(engine_of(config(3), optimizer=None)),
-        "autocast": refusal(engine_of(config(2, {"torch_autocast": {"enabled": True, "dtype": "float16"}}))),
+        "autocast": refusal(engine_of(config(2, HALF_AUTOCAST))),
         "muon": refusal(
             engine_of(
                 config(2, {"optimizer": {"type": "Muon", "params": {"torch_adam": True}}}),
@@ -359,6 +429,13 @@ def head_at_rest(net):
 
 def cases(folder):
     """Each takes the name of its run."""
+    # First, since `gradvitals.run` leaves the job at its first `attach`.
+    yield "unedited-flat", lambda run: unedited(run, [Job(HEALTHY["0-bf16"][0])])
+    yield "unedited-resumed", lambda run: unedited(run, [after_five_steps(Job(config(3)))])
+    yield "unedited-around", lambda run: unedited(run, [around_the_engine(Job(config(2)))])
+    yield "unedited-pair", lambda run: unedited(run, [Job(config(1)), Job(HEALTHY["2-fp16"][0])])
+    yield "unedited-trainer", lambda run: with_trainer(run, folder, 3, watched=False)
+    yield "unedited-refused", lambda run: unedited(run, [Job(config(2, HALF_AUTOCAST))])
     yield from ((name, healthy) for name in HEALTHY)
     for name in LONG:
         yield f"long-{name}", lambda run, name=name: train(Job(HEALTHY[name][0]), run, 45)
@@ -386,6 +463,18 @@ def cases(folder):
     yield "resumed", lambda run: resumed(run, folder)
     yield "renumbered", lambda run: resumed(run, folder, step=100)
     yield from {"by-hand": clipped_by_hand, "two": two_engines, "closed": closed, "freed": freed}.items()
+    for stage in (2, 3):
+        yield f"lightning-{stage}", lambda run, stage=stage: with_lightning(run, folder, stage)
+        yield f"trainer-{stage}", lambda run, stage=stage: with_trainer(run, folder, stage)
+    saving = {"save_strategy": "steps", "save_steps": 2, "save_total_limit": 1, "max_steps": 6, "bf16": True}
+    saving["more"] = {"bf16": HEALTHY["2-bf16-unchecked"][0]["bf16"]}
+    yield (
+        "trainer-stopped",
+        lambda run: with_trainer(
+            run, folder / "saved", 2, hugging_face.Poison(3 if dist.get_rank() == GUILTY else None), **saving
+        ),
+    )
+    yield "trainer-resumed", lambda run: with_trainer(run, folder / "saved", 2, resume=True, **saving)
     # Last, since they leave process groups and settings behind.
     yield from {"accelerated": accelerated, "refusals": refusals, "pipeline": pipeline}.items()
 

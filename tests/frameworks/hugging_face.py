@@ -80,6 +80,11 @@ def main(folder):
     trainer.train(resume_from_checkpoint=True)
     results["resumed"] = logged(trainer, "grad_norm")[2:]
 
+    callback = GradvitalsCallback(os.environ["GRADVITALS_RUN"] + "-healthy", stop_on={"non_finite"})
+    (trainer := make_trainer(folder / "first", callback, max_steps=2, gradient_accumulation_steps=2)).train()
+    results["loss"] = logged(trainer, "loss")[-1]
+    results["asked_alone"] = rank == 0 and callback.monitor.should_stop()
+
     callback = GradvitalsCallback(os.environ["GRADVITALS_RUN"] + "-stopped", stop_on={"non_finite"})
     saving = {"save_strategy": "steps", "save_steps": 1, "save_total_limit": 1}
     trainer = make_trainer(folder / "stopped", callback, Poison(2 if rank else None), **saving)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import lightning.pytorch as pl
 import torch
+from lightning.pytorch.tuner import Tuner
 from lightning.pytorch.utilities import grad_norm
 
 from gradvitals.integrations.lightning import GradvitalsCallback
@@ -69,12 +70,32 @@ class Manual(Regression, pl.LightningModule):
         return [torch.optim.AdamW(part.parameters()) for part in (self.net[:2], self.net[2:])]
 
 
-def fit(folder, model, *callbacks, package=pl, resume=None, validate=False, **arguments):
+class Tunable(Automatic):
+    """Its search for a learning rate ends in NaN."""
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 1e-3)
+
+    def train_dataloader(self):
+        return loader()
+
+
+SEARCH = {"max_lr": 1e12, "early_stop_threshold": None, "update_attr": False}
+
+
+class Fails(Automatic):
+    def on_train_epoch_end(self):
+        raise MemoryError
+
+
+def fit(folder, model, *callbacks, package=pl, resume=None, validate=False, tune=False, **arguments):
     """An epoch has 8 batches in one process."""
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     usual = {"max_steps": 6, "accelerator": "cpu", "limit_val_batches": int(validate), "default_root_dir": folder}
     usual["enable_checkpointing"] = any(isinstance(one, package.callbacks.Checkpoint) for one in callbacks)
     trainer = package.Trainer(callbacks=list(callbacks), **quiet | usual | arguments)
+    if tune:
+        Tuner(trainer).lr_find(model, num_training=20, **SEARCH)
     trainer.fit(model, loader(), loader(), ckpt_path=resume)
     return trainer
 
@@ -93,6 +114,10 @@ def main(folder, strategy):
     if strategy == "ddp":  # its processes serve again, where spawning new ones is slow
         callback = GradvitalsCallback(os.environ["GRADVITALS_RUN"] + "-manual", stop_on={"non_finite"})
         fit_on_two_ranks(folder, Manual(2, 1), callback, strategy="ddp_find_unused_parameters_true")
+    else:  # this process has trained nothing so far
+        os.environ["GRADVITALS_RUN"] += "-tuned"
+        fit(folder, Tunable(), tune=True)
+        fit(folder, Fails(), GradvitalsCallback(os.environ["GRADVITALS_RUN"] + "-crashed"))
 
 
 if __name__ == "__main__":

@@ -16,8 +16,10 @@ NAMES = ["up.weight", "up.bias", "body.first.weight", "body.first.bias", "body.s
 def truths(collector, tmp_path_factory):
     folder = tmp_path_factory.mktemp("deepspeed")
     job = ROOT / "tests/frameworks/deepspeed_job.py"
-    torchrun(2, job, folder, GRADVITALS_ENDPOINT=collector.endpoint, DS_ACCELERATOR="cpu")
-    return json.loads((folder / "truths.json").read_text())
+    result = torchrun(
+        2, "-m", "gradvitals.run", job, folder, GRADVITALS_ENDPOINT=collector.endpoint, DS_ACCELERATOR="cpu"
+    )
+    return json.loads((folder / "truths.json").read_text()) | {"log": result.stderr}
 
 
 @pytest.fixture
@@ -157,6 +159,49 @@ def test_two_engines_keep_their_own_figures(truths, collector):
 
 def test_the_engine_and_optimizer_that_accelerate_prepares(truths, collector):
     assert_exact(collector.report("accelerated"), truths["accelerated"]["steps"])
+
+
+@pytest.mark.parametrize(
+    ("case", "place", "run", "last", "rounding"),
+    [
+        ("unedited-flat", 0, "unedited-flat", 2, 1e-2),
+        ("unedited-resumed", 0, "unedited-resumed-2", 7, 1e-6),
+        ("unedited-around", 0, "unedited-around-3", 2, 1e-6),
+        ("unedited-pair", 0, "unedited-pair-4", 2, 1e-6),
+        ("unedited-pair", 1, "unedited-pair-5", 2, 1e-2),
+    ],
+)
+def test_with_no_edit_each_engine_is_found(truths, collector, case, place, run, last, rounding):
+    assert_exact(report := collector.report(run), truths[case][place], rounding)
+    assert (report["step"], list(report["parameters"])) == (last, NAMES)
+
+
+def test_with_no_edit_an_engine_that_cannot_be_read_is_one_line_on_each_rank(truths, collector):
+    assert truths["log"].count("training goes on unwatched: DeepSpeed with torch_autocast in float16") == 2
+    assert len(truths["unedited-refused"][0]) == 3
+    assert "unedited-refused" not in collector.get("/api/runs")
+
+
+@pytest.mark.parametrize(
+    ("run", "first", "last"),
+    [("trainer-2", 0, 3), ("trainer-3", 0, 3), ("trainer-resumed", 2, 5), ("unedited-trainer-6", 0, 3)],
+)
+def test_under_trainer_the_figures_are_those_of_its_log(truths, collector, reported, run, first, last):
+    logs = truths[run.removesuffix("-6")]
+    report = reported(logs["grad_norm"][first:], run)
+    assert (report["step"], report["incidents"]) == (last, [])
+    assert report["last_step"]["loss"] == pytest.approx(logs["loss"][-1], rel=1e-5)
+
+
+def test_under_trainer_an_applied_nan_ends_the_run_and_keeps_the_good_checkpoint(truths, incidents):
+    assert (len(truths["trainer-stopped"]["loss"]), truths["trainer-stopped"]["checkpoints"]) == (4, [2])
+    assert incidents("trainer-stopped", "kind", "severity", "step", "rank") == [("non_finite", "critical", 3, GUILTY)]
+
+
+@pytest.mark.parametrize("run", ["lightning-2", "lightning-3"])
+def test_under_lightning_the_norm_is_the_engines_own(truths, reported, run):
+    report = reported(truths[run], run)
+    assert (report["step"], report["incidents"]) == (5, [])
 
 
 @pytest.mark.parametrize("stage", [2, 3])

@@ -10,11 +10,11 @@ from pathlib import Path
 import pytest
 import pytorch_lightning
 import torch
-from lightning.pytorch.callbacks import Callback, ModelCheckpoint
+from lightning.pytorch.callbacks import Callback, LearningRateFinder, ModelCheckpoint
 from lightning.pytorch.plugins import MixedPrecision
 
 from gradvitals.integrations.lightning import GradvitalsCallback
-from lit import Automatic, Manual, Regression, fit, fit_on_two_ranks, loader
+from lit import SEARCH, Automatic, Manual, Regression, Tunable, fit, fit_on_two_ranks, loader
 from processes import ROOT, free_port
 from training import weight_bytes
 from wire import told
@@ -66,6 +66,24 @@ def test_manual_optimisation_reports_each_optimizer_and_resumes(tmp_path, stoppi
     for turn, name in enumerate((run, f"{run}.opt1")):
         report = reported((first.norms + second.norms)[turn::2], name)
         assert (report["step"], report["incidents"]) == (9, [])
+
+
+@pytest.mark.parametrize("epoch", [0, 1])
+def test_a_search_for_the_learning_rate_in_the_midst_of_training_is_left_out(tmp_path, stopping, reported, epoch):
+    class Finder(LearningRateFinder):
+        def on_fit_start(self, trainer, model):
+            pass
+
+        def on_train_epoch_start(self, trainer, model):
+            if trainer.current_epoch == epoch:
+                before = len(model.norms)
+                self.lr_find(trainer, model)
+                assert not math.isfinite(model.norms[-1])
+                del model.norms[before:]
+
+    trainer = fit(tmp_path, model := Tunable(), stopping, Finder(num_training_steps=20, **SEARCH), max_steps=12)
+    report = reported(model.norms)
+    assert (trainer.global_step, report["step"], report["incidents"]) == (12, 11, [])
 
 
 def test_it_works_under_the_name_pytorch_lightning(tmp_path, stopping, reported):
@@ -158,7 +176,7 @@ def test_spawned_ranks_stop_together(tmp_path, stopping, reported, monkeypatch):
 @pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn"])
 def test_with_no_edit_the_ranks_that_lightning_starts_are_watched(tmp_path, collector, run, reported, strategy):
     result = launch(collector, run, "-m", "gradvitals.run", Path(__file__).with_name("lit.py"), tmp_path, strategy)
-    assert result.returncode == 0, result.stderr
+    assert result.returncode == (strategy == "ddp_spawn"), result.stderr
     assert "nothing was watched" not in result.stderr
     report = reported(results_of(tmp_path, "Automatic")[0]["norms"])
     assert (report["step"], report["state"], report["incidents"]) == (5, "finished", [])
@@ -167,17 +185,11 @@ def test_with_no_edit_the_ranks_that_lightning_starts_are_watched(tmp_path, coll
         assert (first["steps"], second["steps"]) == (4, 4)
         assert told(reported(first["norms"][:1], f"{run}-manual"), "kind", "step", "rank") == [("non_finite", 1, 1)]
         assert reported(first["norms"][1:2], f"{run}-manual.opt1")["step"] == 1
-
-
-def test_an_exception_in_training_is_still_a_crash(tmp_path, collector, run, reported):
-    source = f"""
-from lit import Automatic, fit
-from gradvitals.integrations.lightning import GradvitalsCallback
-class Fails(Automatic):
-    def on_train_epoch_end(self): raise MemoryError
-fit({str(tmp_path)!r}, Fails(), GradvitalsCallback())
-"""
-    assert launch(collector, run, "-P", "-c", source).returncode == 1
-    [incident] = reported()["incidents"]
-    assert (incident["kind"], incident["severity"]) == ("rank_silent", "critical")
-    assert "MemoryError" in incident["message"]
+    else:  # then it searched for a learning rate, trained, and failed in another training
+        norms = json.loads((tmp_path / "Tunable-0.json").read_text())["norms"]
+        assert not math.isfinite(norms[-7])
+        assert reported(norms[-6:], f"{run}-tuned")["incidents"] == []
+        assert f"{run}-tuned.opt1" not in collector.get("/api/runs")
+        [incident] = reported(name=f"{run}-tuned-crashed")["incidents"]
+        assert (incident["kind"], incident["severity"]) == ("rank_silent", "critical")
+        assert "MemoryError" in incident["message"]

@@ -134,6 +134,8 @@ def test_two_ranks_with_no_edit_and_then_with_the_callback(tmp_path, collector, 
     for name, key, last_step in ((run, "accelerate", 2), (f"{run}-2", "trainer", 1), (f"{run}-3", "resumed", 3)):
         report = reported(first[key], name)
         assert (report["step"], report["state"], report["incidents"]) == (last_step, "finished", [])
+    assert reported(name=f"{run}-healthy")["last_step"]["loss"] == pytest.approx(first["loss"], rel=1e-5)
+    assert first["asked_alone"] is False
     assert (first["stopped"], second["stopped"], checkpoints(tmp_path / "stopped")) == (3, 3, [2])
     assert told(reported(name=f"{run}-stopped"), "kind", "step", "rank") == [("non_finite", 2, 1)]
     assert f"{run}-4" not in collector.get("/api/runs")

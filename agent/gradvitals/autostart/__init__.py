@@ -15,6 +15,8 @@ from typing import Any
 
 # "PID:PATH": the script's process, and a file that any process removes once it watches something.
 _VARIABLE = "GRADVITALS_AUTOSTART"
+# The nearest process, of this one and those that led to it, that has watched something.
+WATCHER = "GRADVITALS_AUTOSTART_WATCHER"
 _NOTHING_WATCHED = (
     "gradvitals: nothing was watched, because the script trained with no torch.optim.Optimizer. For any other kind of "
     "loop, use gradvitals.Agent."
@@ -28,7 +30,8 @@ def environment() -> dict[str, str]:
     descriptor, marker = tempfile.mkstemp(prefix="gradvitals-run-")
     os.close(descriptor)
     paths = os.path.join(os.path.dirname(__file__), "path"), os.environ.get("PYTHONPATH")
-    return {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, paths)), _VARIABLE: f"{os.getpid()}:{marker}"}
+    ours = {"PYTHONPATH": os.pathsep.join(filter(None, paths)), _VARIABLE: f"{os.getpid()}:{marker}", WATCHER: ""}
+    return {**os.environ, **ours}
 
 
 def start() -> None:

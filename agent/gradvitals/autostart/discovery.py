@@ -16,19 +16,25 @@ import torch
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.data import get_worker_info
 
-from gradvitals.autostart.models import holds_any, model_of, parameters_of, without_doubles
+from gradvitals.autostart import WATCHER
+from gradvitals.autostart.models import by_engine, holds_any, is_trained_by, model_of, parameters_of, without_doubles
 from gradvitals.integrations.callback import attach_to
-from gradvitals.integrations.deepspeed.support import is_engine
-from gradvitals.integrations.trainers import step_of_running_trainer
-from gradvitals.log import guarded, say
+from gradvitals.integrations.trainers import NEW_ENGINE, is_lightning_tuning, running, step_of_running_trainer
+from gradvitals.log import Once, guarded, say
 from gradvitals.pytorch import internals, patches
 from gradvitals.pytorch.monitor import Monitor, before_attach
+from gradvitals.pytorch.stopping import has_group
 
 _MOST_ATTACHES = 32
 _TOO_MANY = (
     f"the script has built new optimizers {_MOST_ATTACHES} times, and any further ones go unwatched. To choose which "
     "are watched, call gradvitals.attach in the script."
+)
+_HELPER = (
+    "a process that the watched one has started trains a model of its own, which goes unwatched. To watch it, call "
+    "gradvitals.attach there with another run name."
 )
 
 
@@ -46,7 +52,8 @@ class Discovery:
         self._watched: list[_Watched] = []
         self._wrapped: list[tuple[type, str, Any, Any]] = []  # with the original and its wrapper
         self._attaches, self._run_numbers = 0, itertools.count(1)
-        self._is_attaching = self._has_left = False
+        self._is_attaching = self._has_left = self._has_tuned = self._had_group = False
+        self._once = Once()
         self._look = patches.uncompiled(guarded(self._attach_if_used))
         before_attach.append(self._give_way)
         # With a closure, the step comes before forward. A hook cannot be removed while hooks run, so this one stays.
@@ -54,6 +61,8 @@ class Discovery:
 
     def notice(self, optimizer: Any) -> None:
         if not self._has_left and optimizer not in self._known:
+            if self._has_tuned:  # the tuner's own may linger, and would pass for the first of two
+                self._new, self._has_tuned = [], False
             self._known.add(optimizer)
             self._new.append(weakref.ref(optimizer))
             if not self._wrapped:
@@ -85,6 +94,7 @@ class Discovery:
     def _give_way(self) -> None:
         """A script that attaches by itself has chosen what to watch."""
         self._on_found()
+        os.environ[WATCHER], self._had_group = str(os.getpid()), has_group()
         if not self._is_attaching:
             self._has_left = True
             self._stop_looking()
@@ -92,10 +102,16 @@ class Discovery:
                 self._watched.pop().monitor.close()
 
     def _attach_if_used(self, called: Module | None) -> None:
+        if get_worker_info() is not None:  # forked with the wrappers in place, which would slow each transform
+            self._stop_looking()
+            return
         if called is not None and not torch.is_grad_enabled():
             return
         optimizers = without_doubles(_alive(self._new))
-        if optimizers and not (called is None or is_engine(called) or holds_any(called, parameters_of(optimizers))):
+        if optimizers and called is not None and not is_trained_by(called, optimizers):
+            return
+        self._has_tuned = is_lightning_tuning()
+        if self._has_tuned or running(NEW_ENGINE) is not None:
             return
         self._stop_looking()
         if not optimizers:
@@ -105,22 +121,33 @@ class Discovery:
             self._has_left = True
             say(logging.WARNING, _TOO_MANY)
             return
-        self._is_attaching = True
-        try:
-            self._attach(optimizers, called)
-        except (TypeError, ValueError, RuntimeError) as error:
-            self._on_found()
-            say(logging.ERROR, f"training goes on unwatched: {error}")
-        finally:
-            self._is_attaching = False
+        if self._is_helper():
+            next(self._run_numbers)  # it may yet become a rank beside its parent, as Lightning's processes do
+            self._once.warn("helper", _HELPER)
+            return
+        for engine, its_own in by_engine(optimizers, called):
+            self._is_attaching = True
+            try:
+                self._attach(its_own, called, engine)
+            except (TypeError, ValueError, RuntimeError) as error:
+                self._on_found()
+                say(logging.ERROR, f"training goes on unwatched: {error}")
+            finally:
+                self._is_attaching = False
 
-    def _attach(self, optimizers: list[Any], called: Module | None) -> None:
+    def _is_helper(self) -> bool:
+        """It has inherited the run's name and a rank, so it would take its parent's place. A new rank joins a group."""
+        has_watching_parent = os.environ.get(WATCHER, "") not in ("", str(os.getpid()))
+        return has_watching_parent and (self._had_group or not has_group())
+
+    def _attach(self, optimizers: list[Any], called: Module | None, engine: Module | None) -> None:
         """New optimizers for a watched model carry its run on, beside any old ones that they do not replace."""
         parameters = parameters_of(optimizers)
         self._watched = [one for one in self._watched if one.model() is not None or _alive(one.optimizers)]
         earlier = next((one for one in self._watched if holds_any(one.model() or Module(), parameters)), None)
+        step: int | None = None  # an engine numbers its own
         if earlier is None:
-            run, step = self._new_run_name(), 0
+            run = self._new_run_name()
         else:
             self._watched.remove(earlier)
             earlier.monitor.close()
@@ -129,7 +156,7 @@ class Discovery:
             optimizers = kept + optimizers
         if (trainers_step := step_of_running_trainer()) is not None:
             step = trainers_step
-        model = called if called is not None and is_engine(called) else model_of(optimizers, called)
+        model = model_of(optimizers, called) if engine is None else engine
         monitor = attach_to(model, optimizers, run=run, step=step)
         self._watched.append(_Watched(monitor, weakref.ref(model), [weakref.ref(one) for one in optimizers]))
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch.nn import Module, ModuleDict
 
+from gradvitals.integrations.deepspeed.support import is_engine
 from gradvitals.pytorch import internals
 
 
@@ -18,6 +19,30 @@ def parameters_of(optimizers: Iterable[Any]) -> dict[int, int]:
 
 def holds_any(module: Module, parameters: dict[int, int]) -> bool:
     return any(id(parameter) in parameters for parameter in module.parameters())
+
+
+def is_trained_by(module: Module, optimizers: list[Any]) -> bool:
+    if is_engine(module):
+        return any(_belongs_to(module, one) for one in optimizers)
+    return holds_any(module, parameters_of(optimizers))
+
+
+def by_engine(optimizers: list[Any], called: Module | None) -> list[tuple[Module | None, list[Any]]]:
+    """Each DeepSpeed engine with its optimizers, which hold only flat shards, and None with all the others."""
+    engines = [one for one in _modules(called) if is_engine(one)] if "deepspeed" in sys.modules else []
+    groups: dict[Module | None, list[Any]] = {}
+    for optimizer in optimizers:
+        groups.setdefault(next((one for one in engines if _belongs_to(one, optimizer)), None), []).append(optimizer)
+    return list(groups.items())
+
+
+def _belongs_to(engine: Any, optimizer: object) -> bool:
+    """Its wrapper may keep a second one."""
+    held = (
+        getattr(engine, "basic_optimizer", None),
+        *getattr(getattr(engine, "optimizer", None), "__dict__", {}).values(),
+    )
+    return any(one is optimizer for one in held)
 
 
 def without_doubles(optimizers: list[Any]) -> list[Any]:
@@ -54,10 +79,14 @@ def model_of(optimizers: list[Any], called: Module | None) -> Module:
     return several
 
 
-def _roots(called: Module | None) -> list[Module]:
+def _modules(called: Module | None) -> list[Module]:
     # `isinstance` would wake lazy proxies. A module whose constructor is running, or has failed, may have nothing yet.
     modules = [one for one in gc.get_objects() if issubclass(type(one), Module) and hasattr(one, "training")]
-    modules += [] if called is None else [called]  # `gc.freeze` hides objects
+    return modules if called is None else [*modules, called]  # `gc.freeze` hides objects
+
+
+def _roots(called: Module | None) -> list[Module]:
+    modules = _modules(called)
     inner = {id(child) for module in modules for child in internals.children(module).values()}
     return [module for module in modules if id(module) not in inner]
 

@@ -38,6 +38,12 @@ class Attaching:
     def _should_stop(self, *, before_save: bool) -> bool:
         return self._may_stop and self.monitor is not None and self.monitor.should_stop(before_save=before_save)
 
+    def _end_on_every_rank(self) -> bool:
+        """Whether the collector's last word is a new cause to stop. After this, one rank alone may ask the monitor."""
+        may_stop = self._may_stop
+        self._end()
+        return may_stop and self.monitor is not None and self.monitor.stopper.agree(wait=True, is_last=True)
+
     def _end(self) -> None:
         self._may_stop = False
         if self.monitor is not None:

@@ -26,7 +26,7 @@ else:  # the two packages have the same classes, and each accepts only its own
     Callback = type("Callback", tuple(package.Callback for package in _PACKAGES), {})
 
 from gradvitals.integrations.callback import Attaching  # noqa: E402
-from gradvitals.integrations.trainers import lightning_step  # noqa: E402
+from gradvitals.integrations.trainers import is_lightning_tuning, lightning_step  # noqa: E402
 
 
 class GradvitalsCallback(Attaching, Callback):
@@ -36,12 +36,23 @@ class GradvitalsCallback(Attaching, Callback):
     """
 
     _checked_step = 0
+    _is_paused = False
     _overridden: tuple[tuple[object, str, object], ...] = ()  # with the values to put back
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._restore()
         self._begin(trainer.strategy.model, trainer.optimizers, lightning_step(trainer))
-        self._checked_step = trainer.global_step
+        self._checked_step, self._is_paused = trainer.global_step, False
+
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        """A tuner saves the weights, and then sets all callbacks aside until it has put those back."""
+        if is_lightning_tuning():
+            self._end()
+            self._is_paused = True
+
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
+        if self._is_paused:
+            self.on_train_start(trainer, pl_module)
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         if self._may_stop and (step := trainer.global_step) != self._checked_step:
@@ -56,7 +67,8 @@ class GradvitalsCallback(Attaching, Callback):
     on_validation_end = on_train_epoch_end
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        self._end()
+        if self._end_on_every_rank():
+            self._stop(trainer)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         # The other ranks may be anywhere, so there is no all-reduce.

@@ -6,6 +6,9 @@ from typing import Any
 # The modules and the method in whose frame each trainer is `self` while it trains.
 HUGGING_FACE = ("transformers.trainer",), "train"
 LIGHTNING = ("lightning.pytorch.trainer.trainer", "pytorch_lightning.trainer.trainer"), "_run_stage"
+# An engine's constructor takes a step on zeros, to make its optimizer's state.
+NEW_ENGINE = ("deepspeed.runtime.engine",), "__init__"
+_TUNERS = {"_lr_find", "_scale_batch_size"}
 
 
 def running(kind: tuple[tuple[str, ...], str]) -> Any:
@@ -15,6 +18,14 @@ def running(kind: tuple[tuple[str, ...], str]) -> Any:
         if frame.f_code.co_name == method and frame.f_globals.get("__name__") in modules:
             return frame.f_locals.get("self")
     return None
+
+
+def is_lightning_tuning() -> bool:
+    """Its tuners take steps that they then undo, and the search for a learning rate is meant to diverge."""
+    return any(
+        frame.f_code.co_name in _TUNERS and "lightning" in frame.f_globals.get("__name__", "")
+        for frame, _ in traceback.walk_stack(None)
+    )
 
 
 def lightning_step(trainer: Any) -> int:

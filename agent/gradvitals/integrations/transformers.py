@@ -37,4 +37,4 @@ class GradvitalsCallback(Attaching, TrainerCallback):
     def on_train_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        self._end()
+        self._end_on_every_rank()

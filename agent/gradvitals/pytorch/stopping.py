@@ -30,6 +30,7 @@ class Stopper:
         self.cause: str | None = None  # the kind that the ranks have agreed to stop on
         self._streams, self._model = streams, weakref.ref(model)
         self._device: torch.device | None = None
+        self._is_final = False
 
     def own_cause(self, *, wait: bool) -> str | None:
         """The collector's word comes some steps late, so a NaN does not wait for it."""
@@ -40,20 +41,25 @@ class Stopper:
                 return max(heard, key=_CAUSES.index)
         return None
 
-    def agree(self, *, wait: bool) -> bool:
-        if self.kinds and self.cause is None:
-            self.cause = self._of_any_rank(self.own_cause(wait=wait))
+    def agree(self, *, wait: bool, is_last: bool = False) -> bool:
+        """Once there is a cause, and after the last call, the answer stands and nothing is communicated."""
+        if self.kinds and self.cause is None and not self._is_final:
+            self.cause, self._is_final = self._of_any_rank(self.own_cause(wait=wait)), is_last
             if self.cause and (settings := self._streams[0].settings).rank == 0:
                 say(logging.ERROR, f"{settings.run} is to stop: it has met {self.cause}, which is in stop_on")
         return self.cause is not None
 
     def _of_any_rank(self, cause: str | None) -> str | None:
-        if not (distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1):
+        if not (has_group() and distributed.get_world_size() > 1):
             return cause
         self._device = self._device or device_for(distributed.get_backend_config(), self._model())
         place = torch.full((1,), _CAUSES.index(cause), dtype=torch.int32, device=self._device)
         distributed.all_reduce(place, distributed.ReduceOp.MAX)
         return _CAUSES[int(place)]
+
+
+def has_group() -> bool:
+    return distributed.is_available() and distributed.is_initialized()
 
 
 def device_for(backends: str, model: torch.nn.Module | None) -> torch.device:

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 sys.path[:] = [entry for entry in sys.path if entry != os.path.dirname(__file__)]
 
-with suppress(ImportError):  # the script may start a Python of another environment
+with suppress(Exception):  # the script may start a Python of another environment, or one that is too old for this
     from gradvitals import autostart
 
     autostart.start()
