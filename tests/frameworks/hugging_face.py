@@ -11,7 +11,7 @@ from accelerate import Accelerator
 from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainerCallback, TrainingArguments
 
 from gradvitals.integrations.transformers import GradvitalsCallback
-from training import loss_of, make_model
+from training import loss_of, make_model, train
 
 TOKENS = torch.randint(32, (32, 8), generator=torch.Generator().manual_seed(0))
 DATA = [{"input_ids": row, "labels": row} for row in TOKENS]
@@ -70,6 +70,9 @@ def main(folder):
     model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
     torch.manual_seed(rank)
     results["accelerate"] = accelerate_loop(accelerator, model, optimizer, 3)
+
+    if rank == 0:  # as a probe in an evaluation does
+        train(probe := make_model(), torch.optim.SGD(probe.parameters(), 0.01), 2)
 
     trainer = make_trainer(folder / "first", max_steps=2, save_strategy="steps", gradient_accumulation_steps=2)
     trainer.train()

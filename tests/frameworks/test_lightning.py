@@ -86,6 +86,17 @@ def test_a_search_for_the_learning_rate_in_the_midst_of_training_is_left_out(tmp
     assert (trainer.global_step, report["step"], report["incidents"]) == (12, 11, [])
 
 
+@pytest.mark.parametrize(("first", "last"), [(None, 11), (100, 111)])
+def test_optimizers_that_are_set_up_again_are_followed(tmp_path, options, reported, first, last):
+    class Rebuilds(Callback):
+        def on_train_epoch_end(self, trainer, model):
+            trainer.strategy.setup_optimizers(trainer)
+
+    fit(tmp_path, model := Automatic(), GradvitalsCallback(**options, step=first), Rebuilds(), max_steps=12)
+    report = reported(model.norms)
+    assert (report["step"], report["incidents"]) == (last, [])
+
+
 def test_it_works_under_the_name_pytorch_lightning(tmp_path, stopping, reported):
     model = type("Model", (Regression, pytorch_lightning.LightningModule), {})(3)
     saver = pytorch_lightning.callbacks.ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=1)

@@ -139,4 +139,4 @@ def test_two_ranks_with_no_edit_and_then_with_the_callback(tmp_path, collector, 
     assert (first["stopped"], second["stopped"], checkpoints(tmp_path / "stopped")) == (3, 3, [2])
     assert told(reported(name=f"{run}-stopped"), "kind", "step", "rank") == [("non_finite", 2, 1)]
     assert f"{run}-4" not in collector.get("/api/runs")
-    assert result.stderr.count("is to stop") == 1
+    assert result.stderr.count("is to stop") == result.stderr.count("since other ranks may not have it") == 1

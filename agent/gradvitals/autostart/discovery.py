@@ -19,9 +19,18 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.data import get_worker_info
 
 from gradvitals.autostart import WATCHER
-from gradvitals.autostart.models import by_engine, holds_any, is_trained_by, model_of, parameters_of, without_doubles
+from gradvitals.autostart.models import (
+    by_engine,
+    holds_any,
+    is_trained_by,
+    model_of,
+    parameters_of,
+    spans_ranks,
+    without_doubles,
+)
 from gradvitals.integrations.callback import attach_to
 from gradvitals.integrations.trainers import NEW_ENGINE, is_lightning_tuning, running, step_of_running_trainer
+from gradvitals.launch import rank_and_world_size
 from gradvitals.log import Once, guarded, say
 from gradvitals.pytorch import internals, patches
 from gradvitals.pytorch.monitor import Monitor, before_attach
@@ -35,6 +44,10 @@ _TOO_MANY = (
 _HELPER = (
     "a process that the watched one has started trains a model of its own, which goes unwatched. To watch it, call "
     "gradvitals.attach there with another run name."
+)
+_LOCAL = (
+    "a further model with no DDP, FSDP or DeepSpeed around it goes unwatched, since other ranks may not have it. To "
+    "choose which are watched, call gradvitals.attach in the script."
 )
 
 
@@ -145,10 +158,8 @@ class Discovery:
         parameters = parameters_of(optimizers)
         self._watched = [one for one in self._watched if one.model() is not None or _alive(one.optimizers)]
         earlier = next((one for one in self._watched if holds_any(one.model() or Module(), parameters)), None)
-        step: int | None = None  # an engine numbers its own
-        if earlier is None:
-            run = self._new_run_name()
-        else:
+        run, step = None, None  # an engine numbers its own steps
+        if earlier is not None:
             self._watched.remove(earlier)
             earlier.monitor.close()
             run, step = earlier.monitor.run, earlier.monitor.next_step
@@ -157,6 +168,11 @@ class Discovery:
         if (trainers_step := step_of_running_trainer()) is not None:
             step = trainers_step
         model = model_of(optimizers, called) if engine is None else engine
+        if earlier is None:
+            if self._attaches > 1 and rank_and_world_size()[1] > 1 and not spans_ranks(model):
+                self._once.warn("local", _LOCAL)  # its run would take the name of the other ranks' next one
+                return
+            run = self._new_run_name()
         monitor = attach_to(model, optimizers, run=run, step=step)
         self._watched.append(_Watched(monitor, weakref.ref(model), [weakref.ref(one) for one in optimizers]))
 

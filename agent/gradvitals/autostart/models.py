@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from torch.nn import Module, ModuleDict
+from torch.nn.parallel import DistributedDataParallel
 
 from gradvitals.integrations.deepspeed.support import is_engine
 from gradvitals.pytorch import internals
@@ -25,6 +26,12 @@ def is_trained_by(module: Module, optimizers: list[Any]) -> bool:
     if is_engine(module):
         return any(_belongs_to(module, one) for one in optimizers)
     return holds_any(module, parameters_of(optimizers))
+
+
+def spans_ranks(model: Module) -> bool:
+    """As far as it says so itself."""
+    is_wrapped = any(isinstance(one, DistributedDataParallel) or internals.is_fsdp1(one) for one in model.modules())
+    return is_wrapped or is_engine(model) or any(map(internals.is_dtensor, model.parameters()))
 
 
 def by_engine(optimizers: list[Any], called: Module | None) -> list[tuple[Module | None, list[Any]]]:

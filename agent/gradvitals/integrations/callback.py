@@ -25,15 +25,21 @@ class Attaching:
         self._options: dict[str, Any] = options | {"run": run, "stop_on": check_stop_on(options.get("stop_on"))}
         self.monitor: Monitor | None = None  # from the start of training; after its end, it has the final verdict
         self._may_stop = False  # while it trains with `stop_on`
+        self._optimizer: Any = None  # while it is watched
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy, as for a spawned worker, makes its own monitor."""
-        return vars(self) | {"monitor": None, "_may_stop": False}
+        return vars(self) | {"monitor": None, "_may_stop": False, "_optimizer": None}
 
-    def _begin(self, model: Any, optimizer: Any, step: int) -> None:
+    def _begin(self, model: Any, optimizer: Any, step: int, *, carries_on: bool = False) -> None:
+        """`carries_on` is for a new monitor within one training."""
         self._end()  # an exception may have ended the last training
-        self.monitor = attach_to(model, optimizer, **{"step": step} | self._options)
-        self._may_stop = bool(self._options["stop_on"])
+        if carries_on and self.monitor is not None and self.monitor.next_step:
+            step = self.monitor.next_step
+        elif self._options.get("step") is not None:
+            step = self._options["step"]
+        self.monitor = attach_to(model, optimizer, **self._options | {"step": step})
+        self._may_stop, self._optimizer = bool(self._options["stop_on"]), optimizer
 
     def _should_stop(self, *, before_save: bool) -> bool:
         return self._may_stop and self.monitor is not None and self.monitor.should_stop(before_save=before_save)
@@ -45,6 +51,6 @@ class Attaching:
         return may_stop and self.monitor is not None and self.monitor.stopper.agree(wait=True, is_last=True)
 
     def _end(self) -> None:
-        self._may_stop = False
+        self._may_stop, self._optimizer = False, None
         if self.monitor is not None:
             self.monitor.close()

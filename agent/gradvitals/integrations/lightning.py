@@ -36,23 +36,21 @@ class GradvitalsCallback(Attaching, Callback):
     """
 
     _checked_step = 0
-    _is_paused = False
     _overridden: tuple[tuple[object, str, object], ...] = ()  # with the values to put back
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._restore()
-        self._begin(trainer.strategy.model, trainer.optimizers, lightning_step(trainer))
-        self._checked_step, self._is_paused = trainer.global_step, False
+        self._begin(trainer.strategy.model, list(trainer.optimizers), lightning_step(trainer))
+        self._checked_step = trainer.global_step
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         """A tuner saves the weights, and then sets all callbacks aside until it has put those back."""
         if is_lightning_tuning():
             self._end()
-            self._is_paused = True
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
-        if self._is_paused:
-            self.on_train_start(trainer, pl_module)
+        if self._optimizer != (optimizers := list(trainer.optimizers)):  # after a tuner, or if they were set up again
+            self._begin(trainer.strategy.model, optimizers, lightning_step(trainer), carries_on=True)
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         if self._may_stop and (step := trainer.global_step) != self._checked_step:
