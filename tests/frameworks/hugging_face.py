@@ -11,7 +11,7 @@ from accelerate import Accelerator
 from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainerCallback, TrainingArguments
 
 from gradvitals.integrations.transformers import GradvitalsCallback
-from training import loss_of, make_model
+from training import loss_of, make_model, train
 
 TOKENS = torch.randint(32, (32, 8), generator=torch.Generator().manual_seed(0))
 DATA = [{"input_ids": row, "labels": row} for row in TOKENS]
@@ -71,6 +71,9 @@ def main(folder):
     torch.manual_seed(rank)
     results["accelerate"] = accelerate_loop(accelerator, model, optimizer, 3)
 
+    if rank == 0:  # as a probe in an evaluation does
+        train(probe := make_model(), torch.optim.SGD(probe.parameters(), 0.01), 2)
+
     trainer = make_trainer(folder / "first", max_steps=2, save_strategy="steps", gradient_accumulation_steps=2)
     trainer.train()
     results["trainer"] = logged(trainer, "grad_norm")
@@ -79,6 +82,11 @@ def main(folder):
     torch.distributed.barrier()
     trainer.train(resume_from_checkpoint=True)
     results["resumed"] = logged(trainer, "grad_norm")[2:]
+
+    callback = GradvitalsCallback(os.environ["GRADVITALS_RUN"] + "-healthy", stop_on={"non_finite"})
+    (trainer := make_trainer(folder / "first", callback, max_steps=2, gradient_accumulation_steps=2)).train()
+    results["loss"] = logged(trainer, "loss")[-1]
+    results["asked_alone"] = rank == 0 and callback.monitor.should_stop()
 
     callback = GradvitalsCallback(os.environ["GRADVITALS_RUN"] + "-stopped", stop_on={"non_finite"})
     saving = {"save_strategy": "steps", "save_steps": 1, "save_total_limit": 1}
