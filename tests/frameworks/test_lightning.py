@@ -13,6 +13,7 @@ import torch
 from lightning.pytorch.callbacks import Callback, LearningRateFinder, ModelCheckpoint
 from lightning.pytorch.plugins import MixedPrecision
 
+import gradvitals
 from gradvitals.integrations.lightning import GradvitalsCallback
 from lit import SEARCH, Automatic, Manual, Regression, Tunable, fit, fit_on_two_ranks, loader
 from processes import ROOT, free_port
@@ -204,3 +205,14 @@ def test_with_no_edit_the_ranks_that_lightning_starts_are_watched(tmp_path, coll
         [incident] = reported(name=f"{run}-tuned-crashed")["incidents"]
         assert (incident["kind"], incident["severity"]) == ("rank_silent", "critical")
         assert "MemoryError" in incident["message"]
+
+
+def test_attach_takes_what_fabric_has_set_up(collector, run):
+    from lightning import Fabric
+
+    fabric, plain = Fabric(accelerator="cpu"), torch.nn.Linear(4, 1)
+    model, optimizer = fabric.setup(plain, torch.optim.SGD(plain.parameters(), 0.1))
+    with gradvitals.attach(model, optimizer, run, endpoint=collector.endpoint):
+        fabric.backward(model(torch.ones(4)).sum())
+        optimizer.step()
+    assert {name: one["norm"] for name, one in collector.report(run)["parameters"].items()} == {"weight": 2, "bias": 1}

@@ -17,7 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 _FSDP1, _FSDP2 = "torch.distributed.fsdp", "torch.distributed.fsdp._fully_shard._fsdp_param_group"
 _STAGE = "torch.distributed.pipelining.stage:_PipelineStageBase"
-_INNER_MODULES = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+_INNER_MODULES = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_forward_module")
 
 # `clip_grad_norm_` looks up its second half at each call, so even a copy imported before `attach` is seen.
 TARGETS = {

@@ -22,7 +22,7 @@ from gradvitals.pytorch.clipper import Clipper, Limit, check_limit
 from gradvitals.pytorch.forward import Forward
 from gradvitals.pytorch.inventory import Inventory
 from gradvitals.pytorch.parameters import Parameters
-from gradvitals.pytorch.stopping import Kinds, Stopper, check_stop_on
+from gradvitals.pytorch.stopping import Kinds, Stopper, check_stop_on, has_group
 from gradvitals.pytorch.watch import Watch
 from gradvitals.settings import DEFAULT_OUTBOX_BYTES, Endpoints, Globs, Payload, Settings, whole_number
 from gradvitals.stream import Stream
@@ -50,7 +50,7 @@ class Monitor(Client):
         activations: bool,
         trace: bool,
     ) -> None:
-        targets = patches.targets(parallel=settings.world_size > 1 or _is_distributed(), forward=activations or trace)
+        targets = patches.targets(parallel=settings.world_size > 1 or has_group(), forward=activations or trace)
         names = [check_run_name(f"{settings.run}.opt{i}" if i else settings.run) for i in range(len(optimizers))]
         if engine is None:
             tracked = [Parameters(model, optimizers, i, settings) for i in range(len(optimizers))]
@@ -233,10 +233,6 @@ def attach(
     monitor = Monitor(model, optimizers, settings, step, engine, stop_on, on_incident, **watching)
     _asked_for[monitor] = asked
     return monitor
-
-
-def _is_distributed() -> bool:
-    return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
 def _script_digest() -> str | None:
