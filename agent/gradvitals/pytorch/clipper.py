@@ -49,24 +49,23 @@ class Clipper:
     def clip(
         self, parameters: list[Tensor], captures: Sequence[Capture], max_norm: Limit, must_be_finite: bool
     ) -> Tensor:
-        holders = [parameter for parameter in parameters if parameter.grad is not None]
-        if not holders:
+        held: list[Any] = [gradient for parameter in parameters if (gradient := parameter.grad) is not None]
+        if not held:
             return torch.tensor(0.0)
-        scans = [scan for capture in captures if (scan := patches.enter(capture.scan_for_clip, holders))]
-        first: Any = holders[0].grad
-        gradients, norm = _local_gradients_and_norm(holders, scans)
+        scans = [scan for capture in captures if (scan := patches.enter(capture.scan_for_clip, parameters))]
+        gradients, norm = _local_gradients_and_norm(parameters, held, scans)
         if must_be_finite and not math.isfinite(norm):
             raise RuntimeError(f"the gradients' norm is {float(norm)}, so it cannot be clipped (error_if_nonfinite)")
         limit = self._limit(max_norm, norm)
         for capture in captures:
-            patches.enter(capture.before_clip_by_norm, holders, limit, norm)
+            patches.enter(capture.before_clip_by_norm, parameters, limit, norm)
         if isinstance(norm, Tensor):
             clipping.multiply(gradients, (limit / (norm + TORCH_EPSILON)).clamp(max=1))
         elif not (factor := float(limit) / (norm + TORCH_EPSILON)) >= 1:  # a NaN spreads, as it does in torch
             ports.multiply_each(gradients, factor)
         for capture in captures:
             patches.enter(capture.after_clip)
-        return _as_result(norm, first)
+        return _as_result(norm, held[0])
 
     def _limit(self, max_norm: Limit, norm: Figure) -> Figure:
         """An adaptive one is from before this norm, so that a spike does not raise its own."""
@@ -80,10 +79,17 @@ class Clipper:
         return far_limit
 
 
-def _local_gradients_and_norm(holders: list[Tensor], scans: list[Scan]) -> tuple[list[Tensor], Figure]:
+def _local_gradients_and_norm(
+    parameters: list[Tensor], gradients: list[Any], scans: list[Scan]
+) -> tuple[list[Tensor], Figure]:
     """Shards are added up by one all-reduce for each way that they are spread. Anything else counts once."""
-    gradients: list[Any] = [parameter.grad for parameter in holders]
-    if not any(map(internals.is_dtensor, {type(gradient): gradient for gradient in gradients}.values())):
+    is_plain = set(map(type, gradients)) == {Tensor}
+    if is_plain and scans and scans[0][0] is parameters:  # the usual case, with no more work for each tensor
+        shot = scans[0][1]
+        if len(parameters) - len(shot.unread) == len(gradients) and (norms := _from_scan(shot, None)):
+            return gradients, _combined(norms)
+    holders = [parameter for parameter in parameters if parameter.grad is not None]
+    if is_plain:
         return gradients, _norm_of(holders, gradients, scans)
     groups: dict[Any, list[int]] = {}
     for i, gradient in enumerate(gradients):
@@ -122,17 +128,11 @@ def _norm_of(holders: list[Tensor], gradients: list[Tensor], scans: list[Scan]) 
     unread = set(map(id, holders))
     for tensors, shot in scans:
         read = [i for i, tensor in enumerate(tensors) if id(tensor) in unread and i not in shot.unread]
-        is_all = len(read) == len(tensors) - len(shot.unread)
-        if not isinstance(shot.soon, Later):
-            table = shot.reading.summaries.table
-            norms.append(Summaries(table if is_all else table[read]).total().norm)
-        elif is_all and shot.far_squares:
-            norms += [squares.sum().sqrt() for squares in shot.far_squares]
-        else:
-            continue
-        if len(read) == len(unread):
-            return _combined(norms)
-        unread.difference_update(id(tensors[i]) for i in read)
+        if found := _from_scan(shot, None if len(read) == len(tensors) - len(shot.unread) else read):
+            norms += found
+            unread.difference_update(id(tensors[i]) for i in read)
+    if holders and not unread:
+        return _combined(norms)
     rest = [g for p, g in zip(holders, gradients, strict=True) if id(p) in unread] if holders else gradients
     spans = locate(rest)
     far, spans.remote = list(spans.remote.values()), {}
@@ -141,8 +141,18 @@ def _norm_of(holders: list[Tensor], gradients: list[Tensor], scans: list[Scan]) 
     return _combined(norms + [torch.linalg.vector_norm(rest[i]) for i in spans.errors])
 
 
+def _from_scan(shot: Shot, rows: list[int] | None) -> list[Figure]:
+    """Norms that make up that of these rows, or of all. None if they cannot be had without waiting."""
+    if isinstance(shot.soon, Later):
+        return [squares.sum().sqrt() for squares in shot.far_squares] if rows is None else []
+    summaries = shot.reading.summaries
+    return [(summaries if rows is None else Summaries(summaries.table[rows])).total().norm]
+
+
 def _combined(norms: list[Figure]) -> Figure:
     """NaN wins over Inf, which it does not in `hypot`."""
+    if len(norms) == 1 and type(norms[0]) is float:
+        return norms[0]
     near = [float(norm) for norm in norms if not isinstance(norm, Tensor) or norm.is_cpu]
     far = [norm for norm in norms if isinstance(norm, Tensor) and not norm.is_cpu]
     total = math.nan if any(map(math.isnan, near)) else math.hypot(*near)

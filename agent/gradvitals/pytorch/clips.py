@@ -38,7 +38,7 @@ class Clip:
         self._limit, self._by_value = read_number("the clip's limit", limit), parameters.positions_of(clipped)
 
     def by_norm(self, parameters: Parameters, clipped: list[Any], limit: Any, total_norm: Any) -> None:
-        left_out = parameters.ids.difference(map(id, clipped))
+        left_out = () if clipped is parameters.tensors else parameters.ids.difference(map(id, clipped))
         self._is_of_all = not (left_out and any(id(p) in left_out and p.grad is not None for p in parameters.tensors))
         if type(total_norm) in (torch.Tensor, float):
             self._limit, self._total_norm = read_number("the clip's limit", limit), read_number("the norm", total_norm)

@@ -155,7 +155,8 @@ class Parameters:
         if len(items) > MAX_PARAMETERS:
             raise ValueError(f"{len(items):,} parameters are over the limit of {MAX_PARAMETERS:,}")
         self.items, self.tensors = items, [item.tensor for item in items]
-        self.everything = inventory.clippable()
+        everything = inventory.clippable()
+        self.everything = self.tensors if everything and len(everything) == len(items) else everything
         if self._follow:
             self._follow(inventory.modules)
         names = {item.prefix + item.name for item in inventory.items}
