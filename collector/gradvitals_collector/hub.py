@@ -89,7 +89,9 @@ class Hub:
                 self.reject(error)
         if session is not None and peer in self._sessions:
             rank = session.rank
-            rank.last_heard_s, rank.gone_since_s, rank.is_silent = now_s, None, False
+            rank.last_heard_s, rank.gone_since_s = now_s, None
+            if rank.is_silent:
+                session.run.hear_again(rank)
             session.quiet_bytes -= len(frame)
             if type(message) is not m.Step or session.quiet_bytes < 0 or now_s >= session.quiet_until_s:
                 session.quiet_until_s = now_s + _ANSWER_EVERY_S
@@ -222,8 +224,7 @@ class Hub:
                 self._asking.add(session)
                 self._unsettled.add(session)
             case m.Notice() if 0 <= message.step <= MAX_STEP and is_clean(message.text):
-                run.is_changed = True
-                run.report(unseen_steps(message, rank.hello.rank), message.step, now_s)
+                run.report([unseen_steps(message, rank.hello.rank)], message.step, now_s)
             case _:
                 raise ProtocolError(f"an agent cannot send this {type(message).__name__}")
 

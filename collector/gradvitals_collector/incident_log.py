@@ -111,12 +111,13 @@ class IncidentLog:
         entry.last_seen_s, entry.quiet_steps = now_s, 0
         return key
 
-    def report_timed(self, findings: Iterable[Finding], step: int, now_s: float) -> None:
-        """All that a clock now finds. The incidents that it opened before, and does not find now, close."""
+    def report_timed(self, findings: Iterable[Finding], step: int, now_s: float) -> bool:
+        """All that a clock now finds. What it opened before and does not find now closes; returns whether any did."""
         keys = [self.report(finding, step, now_s) for finding in findings]
-        for key, entry in list(self.open.items()):
-            if entry.is_timed and key not in keys:
-                del self.open[key]
+        closing = [key for key, entry in self.open.items() if entry.is_timed and key not in keys]
+        for key in closing:
+            del self.open[key]
+        return bool(closing)
 
     def pass_provisional(self, step: int) -> None:
         """One whose own step has gone by without a word stands as it is."""

@@ -219,7 +219,7 @@ class Keeper:
             run.is_changed = run.has_new_ranks = True
             if run.ended_s is None:
                 because = "the collector's store was damaged and has been set aside, with this run's recordings."
-                run.report(lost_history(run.step_number, because), run.step_number, now_s)
+                run.report([lost_history(run.step_number, because)], run.step_number, now_s)
 
 
 def _rows(steps: list[Recorded]) -> int:

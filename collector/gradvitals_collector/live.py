@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from gradvitals_collector.blame import cause_of
@@ -35,6 +35,8 @@ class SupersededError(RefusedError):
 
 
 class LiveRun(Run):
+    """A checkpoint writes it only if `is_changed`. The tests' wire fails on any change that leaves that unset."""
+
     UNSTORED = (*Run.UNSTORED, "superseded", "is_changed", "has_new_ranks", "_mergers")
 
     def __init__(self, name: str, world_size: int, config: Config) -> None:
@@ -66,7 +68,7 @@ class LiveRun(Run):
         rank.is_given_up = self.gatherer.has_given_up_on_unmet
         self.is_changed, self.has_new_ranks, self.ended_s = True, True, None
         if hello.acked:
-            self.report(lost_history(self.step_number, _FORGOTTEN), self.step_number, now_s)
+            self.report([lost_history(self.step_number, _FORGOTTEN)], self.step_number, now_s)
         return rank
 
     def _restart(self, hello: Hello, old_attempt_ended_s: float, now_s: float) -> None:
@@ -90,7 +92,7 @@ class LiveRun(Run):
             if not any(rank.ending == Ending.CRASHED for rank in self.ranks.values()):
                 severity = Severity.WARNING if finding.severity == Severity.CRITICAL else finding.severity
                 finding = replace(finding, severity=severity, text=f"{finding.text} The run has been restarted.")
-            self.report(finding, self.step_number, now_s)
+            self.report([finding], self.step_number, now_s)
 
     def add(self, rank: Rank, part: RankStep, now_s: float) -> None:
         """Applies a step once, however often it is sent."""
@@ -114,6 +116,10 @@ class LiveRun(Run):
             if rank.waiting and part.is_non_finite:
                 self.foresee(rank, part, now_s)
 
+    def hear_again(self, rank: Rank) -> None:
+        """Of a rank that was taken for dead."""
+        rank.is_silent, self.is_changed = False, True
+
     def close(self, rank: Rank, ending: Ending, cause: str | None) -> None:
         """A rank may close twice, if the exception that it closed under goes on to end its script."""
         if rank.ending != ending:
@@ -124,8 +130,8 @@ class LiveRun(Run):
         if (lost := sequence - rank.counted) > 0:
             rank.counted = rank.received = sequence
             self.counts["dropped"] = min(self.counts["dropped"] + lost, MAX_STEP)
-            step, self.is_changed = rank.position[1] + 1 or max(next_step - lost, 0), True
-            self.report(lost_steps(lost, rank.hello.rank, step), step + lost - 1, now_s)
+            step = rank.position[1] + 1 or max(next_step - lost, 0)
+            self.report([lost_steps(lost, rank.hello.rank, step)], step + lost - 1, now_s)
 
     def advance(self, now_s: float, *, everything: bool = False) -> None:
         for parts in self.gatherer.release(math.inf if everything else now_s):
@@ -141,12 +147,24 @@ class LiveRun(Run):
             position > self.gatherer.released and position_of(part) >= position and was_applied >= facts.is_applied
         )
         if not (is_known or self.is_paging(Kind.NON_FINITE)):
-            self._foreseen, self.is_changed = (position_of(part), facts.is_applied), True
+            self._foreseen = position_of(part), facts.is_applied
             parts = self.gatherer.parts_at(position_of(part)) | {rank.hello.rank: part}
-            for finding in self._non_finite_in(parts):
-                self.log.report(early := replace(finding, is_provisional=True), facts.step, now_s)
-                self.recorder.add_loose(early)
-            self.follow_up(now_s, parts)
+            early = [replace(finding, is_provisional=True) for finding in self._non_finite_in(parts)]
+            self.report(early, facts.step, now_s, parts)
+
+    def report(
+        self, findings: Sequence[Finding], step: int, now_s: float, parts: Mapping[int, RankStep] | None = None
+    ) -> None:
+        """For what is found between merged steps. The `parts` that it was found in may hold a histogram."""
+        for finding in findings:
+            self.log.report(finding, step, now_s)
+        self._record(findings, now_s, parts or {})
+
+    def _record(self, findings: Sequence[Finding], now_s: float, parts: Mapping[int, RankStep]) -> None:
+        self.is_changed = True
+        for finding in findings:
+            self.recorder.add_loose(finding)
+        self.follow_up(now_s, parts)
 
     def watch(self, now_s: float, others: Iterable[Finding] = ()) -> None:
         """Judges the ranks by the clock. Call it about once a second."""
@@ -160,12 +178,12 @@ class LiveRun(Run):
             return
         self.advance(now_s, everything=is_over)
         findings = [*(finding for watch in WATCHES for finding in watch.check(self, now_s)), *others]
-        self.log.report_timed(findings, self.step_number, now_s)
+        has_closed = self.log.report_timed(findings, self.step_number, now_s)
         if self.log.news:
-            for finding in findings:
-                self.recorder.add_loose(finding)
-            self.follow_up(now_s, {})
-        self.ended_s, self.is_changed = now_s if is_over else None, self.is_changed or is_over or bool(findings)
+            self._record(findings, now_s, {})
+        ended_s = now_s if is_over else None
+        if findings or has_closed or ended_s != self.ended_s:
+            self.ended_s, self.is_changed = ended_s, True
 
     def excuse(self, seconds: float, now_s: float) -> None:
         """For time in which the collector itself was not listening."""
@@ -195,15 +213,13 @@ class LiveRun(Run):
 
     def _check_late(self, rank: Rank, part: RankStep, now_s: float) -> None:
         """It gives no figures now, but a NaN in it must be heard."""
+        number, parts = part.facts.step, {rank.hello.rank: part}
         if part.is_non_finite:
-            number = part.facts.step
             if self.last_clean_step is not None and self.last_clean_step >= number:
                 self.last_clean_step = number - 1 if number else None
-            for finding in self._non_finite_in({rank.hello.rank: part}):
-                self.log.report(finding, number, now_s)
-                self.recorder.add_loose(finding)
-        if part.is_non_finite or part.histogram:
-            self.follow_up(now_s, {rank.hello.rank: part})
+            self.report(self._non_finite_in(parts), number, now_s, parts)
+        elif part.histogram:
+            self.follow_up(now_s, parts)
 
     def _non_finite_in(self, parts: dict[int, RankStep]) -> list[Finding]:
         step = self._merge(parts, "out of turn")

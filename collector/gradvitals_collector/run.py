@@ -10,7 +10,6 @@ from gradvitals_collector.auditor import Auditor
 from gradvitals_collector.blame import cause_of
 from gradvitals_collector.config import Config
 from gradvitals_collector.detectors import DETECTORS, READ_RANKS
-from gradvitals_collector.detectors.base import Finding
 from gradvitals_collector.detectors.monitoring_gap import thin_steps
 from gradvitals_collector.figures import Figures
 from gradvitals_collector.frozen import freeze, restore, thaw
@@ -149,12 +148,6 @@ class Run:
         self.recorder.add(recorded)
         if log.news or any(part.histogram for part in parts.values()):
             self.follow_up(now_s, parts)
-
-    def report(self, finding: Finding, step: int, now_s: float) -> None:
-        """For what is found between steps."""
-        self.log.report(finding, step, now_s)
-        self.recorder.add_loose(finding)
-        self.follow_up(now_s, {})
 
     def follow_up(self, now_s: float, parts: Mapping[int, RankStep]) -> None:
         """Secures the evidence of each new incident, and queues its announcement."""

@@ -50,6 +50,18 @@ def test_it_stays_one_incident_while_the_others_take_many_steps():
     assert [kind for (kind,) in living[0].incidents("kind")].count("rank_silent") == 1
 
 
+def test_a_rank_that_came_back_between_steps_is_not_silent_again_after_a_restart(tmp_path):
+    *living, _ = peers = running(path=(path := tmp_path / "state.db"))
+    wait(living, 302)
+    (hub := peers[0].hub).tend(302.0)
+    peers[-1].now_s = 302.0
+    wait(peers, 305)
+    hub.tend(305.0)
+    hub.keeper.store.close()
+    run = new_hub(path=path, now_s=306.0).runs["run"]
+    assert (run.ranks[3].is_silent, run.log.open) == (False, {})
+
+
 def test_a_rank_that_is_connected_but_mute_gets_longer_and_recovers():
     *living, frozen = peers = running()
     assert wait(living, 299) == []

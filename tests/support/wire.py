@@ -1,10 +1,12 @@
 """Speaks to a `Hub` in memory, through the real codec."""
 
 import itertools
+from contextlib import contextmanager
 
 import numpy as np
 
 from gradvitals_collector.config import DEFAULTS, Retention
+from gradvitals_collector.frozen import freeze
 from gradvitals_collector.hub import Hub
 from gradvitals_collector.keeper import Keeper
 from gradvitals_collector.report import report
@@ -21,14 +23,29 @@ def new_hub(config=DEFAULTS, path=None, now_s=0.0, **retention):
     return Hub("http://127.0.0.1:1", Keeper(Store(path), config, Retention(**retention), now_s))
 
 
+def _lasting_state(run):
+    return freeze(run), [(rank.received, rank.ending, rank.is_silent) for rank in run.ranks.values()]
+
+
+@contextmanager
+def _changes_are_marked(hub):
+    """A change that leaves `is_changed` unset would be lost with the collector."""
+    stored = {run: _lasting_state(run) for run in itertools.islice(hub.runs.values(), 2) if not run.is_changed}
+    yield
+    for run, before in stored.items():
+        assert run.is_changed or _lasting_state(run) == before, f"{run.name} has changed, and will not be stored"
+
+
 def deliver(hub, peer, frame, now_s):
-    hub.receive(peer, frame, now_s)
+    with _changes_are_marked(hub):
+        hub.receive(peer, frame, now_s)
     hub.settle(now_s)
     return hub.take_replies().get(peer, [])
 
 
 def tick(hub, peer, now_s):
-    hub.tick(now_s)
+    with _changes_are_marked(hub):
+        hub.tick(now_s)
     hub.settle(now_s)
     return hub.take_replies().get(peer, [])
 
