@@ -135,7 +135,8 @@ class Store:
 
     def listings(self) -> list[Listing]:
         """Those that ended first come first."""
-        return list(map(Listing._make, self._execute("SELECT * FROM runs ORDER BY ended_s IS NULL, ended_s")))
+        query = f"SELECT {', '.join(Listing._fields)} FROM runs ORDER BY ended_s IS NULL, ended_s"
+        return list(map(Listing._make, self._execute(query)))
 
     def sections(self, run: str) -> dict[str, bytes]:
         return dict(self._execute("SELECT key, data FROM sections WHERE run = ?", run))

@@ -1,6 +1,8 @@
 import json
 import re
+import sqlite3
 import stat
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ from gradvitals import Agent
 from gradvitals_collector.cli import main
 from gradvitals_protocol.keys import Keys
 from processes import eventually, free_port
+from wire import Peer, new_hub
 
 
 def command(*arguments):
@@ -59,6 +62,17 @@ def test_a_shard_that_is_down_is_an_error_beside_the_others_runs(collector, told
         True,
         True,
     )
+
+
+def test_a_store_with_other_columns_is_an_error_beside_the_others_runs(collector, told, tmp_path):
+    hub = Peer(new_hub(path=(path := tmp_path / "state.db"))).hub
+    hub.tend(0.0)
+    hub.keeper.store.close()
+    with closing(sqlite3.connect(path)) as database:
+        database.execute("ALTER TABLE runs DROP COLUMN warning")
+    result = command("status", "--state", path, "--url", collector.url)
+    assert (result.exit_code, "the story" in result.stdout) == (1, True)
+    assert f"cannot read {path}: no such column: warning" in result.stderr
 
 
 def test_init_deploy_makes_secrets_of_its_own_and_overwrites_nothing(tmp_path):
