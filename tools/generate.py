@@ -12,7 +12,8 @@ from grafana_foundation_sdk.models.alerting import RelativeTimeRange
 
 import dashboards
 from alerts import ALERTS, Alert
-from gradvitals_collector.metrics import FAMILIES, OF_THE_COLLECTOR
+from gradvitals_collector.families import FAMILIES
+from gradvitals_collector.metrics import OF_THE_COLLECTOR
 
 ROOT = Path(__file__).parents[1]
 _HEADER = "# Made by tools/generate.py in the gradvitals repository, from the list of alerts in tools/alerts.py.\n"

@@ -1,32 +1,26 @@
 """The collector's side of the protocol: frames in, replies out. No sockets, and time is an argument."""
 
-import logging
 import math
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
+from gradvitals_collector.announcements import Addressed, announce, histogram_request, told_before
 from gradvitals_collector.detectors.monitoring_gap import failing_store, unseen_steps
 from gradvitals_collector.gather import MERGE_DEADLINE_S, Rank
 from gradvitals_collector.intake import Intake
 from gradvitals_collector.keeper import Keeper
 from gradvitals_collector.live import LiveRun, RefusedError, SupersededError
+from gradvitals_collector.rejections import Rejections
 from gradvitals_protocol import messages as m
 from gradvitals_protocol.codec import ProtocolError, VersionError, decode
 from gradvitals_protocol.incidents import Severity
-from gradvitals_protocol.limits import MAX_NAME_BYTES, MAX_RANKS, MAX_STEP
-from gradvitals_protocol.text import check_run_name, is_clean, printable
+from gradvitals_protocol.limits import MAX_RANKS, MAX_STEP
+from gradvitals_protocol.text import check_run_name, is_clean
 
 _WINDOWS_BYTES = 64 * 2**20  # shared among the connected ranks, so that backlogs wait in their outboxes
 _ANSWER_EVERY_S, _MOST_UNANSWERED_BYTES = 0.25, 2**20  # each answer costs a fifth of a step
 _WATCH_EVERY_S = 1.0
 _PROBE_AFTER_S = 1.5
-_ALERTS_ON_WELCOME = 20
-_NOT_ALL_IN = " Not every rank has reported yet, and they may place it earlier or elsewhere: see the page."
-_MOST_COMPLAINTS = 100
-_LEVELS = {Severity.INFO: logging.DEBUG, Severity.WARNING: logging.WARNING, Severity.CRITICAL: logging.ERROR}
-_log = logging.getLogger(__name__)
 
 Replies = dict[bytes, list[m.Message]]  # by peer
 
@@ -49,7 +43,7 @@ class Hub:
 
     def __init__(self, url: str, keeper: Keeper, most_peers: float = math.inf) -> None:
         self.keeper, self.runs = keeper, keeper.runs
-        self.rejected_messages = 0
+        self.rejections = Rejections()
         self.last_alert_s = self._watched_s = -math.inf
         self.most_peers, self.url = most_peers, url
         self._sessions: dict[bytes, _Session] = {}
@@ -59,7 +53,6 @@ class Hub:
         self._to_acknowledge: set[_Session] = set()
         self._unsettled: set[_Session | LiveRun] = set()
         self._replies: Replies = defaultdict(list)
-        self._complaints: set[str] = set()
 
     @property
     def peers(self) -> int:
@@ -84,9 +77,9 @@ class Hub:
                     self._handle(session, message, now_s)
             except (RefusedError, VersionError) as error:
                 self._replies[peer] = [m.Refusal(str(error), final=isinstance(error, SupersededError))]
-                self.reject(error)
-            except Exception as error:  # one peer's message must not take other runs down, whatever it sets off
-                self.reject(error)
+                self.rejections.add(error)
+            except Exception as error:  # `isolated` would cost each message a generator
+                self.rejections.add(error)
         if session is not None and peer in self._sessions:
             rank = session.rank
             rank.last_heard_s, rank.gone_since_s = now_s, None
@@ -106,7 +99,7 @@ class Hub:
         is_watching = abs(now_s - self._watched_s) >= _WATCH_EVERY_S
         for run in self.runs.values():
             if is_watching or run.gatherer.is_waiting:
-                with self._isolated():
+                with self.rejections.isolated():
                     run.advance(now_s)
                     if is_watching:
                         self._watch(run, now_s)
@@ -129,16 +122,16 @@ class Hub:
         closing = {session.run for session in due if session.rank.closed}
         runs = asked | {one for one in unsettled if isinstance(one, LiveRun)}
         for run in closing:
-            with self._isolated():
+            with self.rejections.isolated():
                 self._watch(run, now_s)
         if urgent := closing | {run for run in runs if run.is_urgent}:
-            with self._isolated():
+            with self.rejections.isolated():
                 self.keeper.checkpoint(now_s, urgent)
         for run in runs:
-            with self._isolated():
+            with self.rejections.isolated():
                 self._announce(run, math.inf if run in asked else now_s, now_s)
         for session in due:
-            with self._isolated():
+            with self.rejections.isolated():
                 self._answer(session)
 
     def take_replies(self) -> Replies:
@@ -156,7 +149,7 @@ class Hub:
 
     def tend(self, now_s: float) -> None:
         """Call it about once a second."""
-        with self._isolated():
+        with self.rejections.isolated():
             self.keeper.tend(now_s)
         self._forget_archived()
 
@@ -176,23 +169,6 @@ class Hub:
                 rank.gone_since_s = -math.inf
             self._watch(run, now_s)
             self._unsettled.add(run)
-
-    def reject(self, error: Exception) -> None:
-        """Counts a bad message, and logs each kind of complaint once."""
-        self.rejected_messages += 1
-        text = printable(str(error)[:MAX_NAME_BYTES])
-        kind = "".join(c for c in text if not c.isdigit())
-        if kind not in self._complaints and len(self._complaints) < _MOST_COMPLAINTS:
-            self._complaints.add(kind)
-            expected = isinstance(error, ProtocolError | RefusedError)
-            _log.warning("rejected a message: %s (repeats are only counted)", text, exc_info=not expected)
-
-    @contextmanager
-    def _isolated(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:  # as in `receive`
-            self.reject(error)
 
     def _handle(self, session: _Session, message: m.Message, now_s: float) -> None:
         run, rank = session.run, session.rank
@@ -248,11 +224,8 @@ class Hub:
             peer, run, rank, Intake(hello.rank)
         )
         self._replies[peer].append(m.Welcome(self.url))
-        if hello.rank == 0:  # an alert may have gone down with the stream's last connection
-            told = [
-                one for one in run.log.entries if one.number >= run.log.first_of_attempt and one not in run.unannounced
-            ]
-            self._replies[peer] += [m.Alert(entry.incident, entry.number) for entry in told[-_ALERTS_ON_WELCOME:]]
+        if hello.rank == 0:
+            self._replies[peer] += told_before(run)
         return session
 
     def _forget_archived(self) -> None:
@@ -269,38 +242,17 @@ class Hub:
     def _watch(self, run: LiveRun, now_s: float) -> None:
         failure = self.keeper.failure
         run.watch(now_s, [failing_store(run.step_number, failure)] if failure else [])
-        self._ask_for_histogram(run)
+        self._send(run, histogram_request(run))
 
     def _announce(self, run: LiveRun, due_by_s: float, now_s: float) -> None:
-        """Tells the lowest live rank and the rank that is named, so that a large job's log has each incident once."""
-        for entry, due_s in list(run.unannounced.items()):
-            incident = entry.incident
-            if incident.severity != Severity.INFO:
-                self.last_alert_s = now_s
-            if due_s > due_by_s:
-                continue
-            del run.unannounced[entry]
-            if entry.told != (incident.step, incident.rank):
-                caveat = _NOT_ALL_IN * (entry.is_provisional and run.gatherer.world_size > 1)
-                entry.headline = entry.headline or replace(incident, message=incident.message + caveat)
-                entry.told, entry.last_seen_s = (incident.step, incident.rank), now_s
-                run.is_changed = True
-                _log.log(_LEVELS[incident.severity], "%s: %s", incident.severity, incident.message)
-                listening = (rank for rank in run.ranks.values() if (run.name, rank.hello.rank) in self._current)
-                lowest = min(listening, key=lambda rank: (rank.is_silent, rank.closed, rank.hello.rank), default=None)
-                first, is_earlier = lowest.hello.rank if lowest else None, entry.number < run.log.first_of_attempt
-                for index in {first, incident.rank}:
-                    self._send(run, index, m.Alert(incident, entry.number, is_earlier, index != first))
-            self._ask_for_histogram(run)
+        if any(entry.incident.severity != Severity.INFO for entry in run.unannounced):
+            self.last_alert_s = now_s
+        self._send(run, announce(run, due_by_s, now_s, lambda rank: (run.name, rank) in self._current))
 
-    def _ask_for_histogram(self, run: LiveRun) -> None:
-        wanted = next((one.wanted for one in run.log.open.values() if one.wanted and not one.histogram), None)
-        if wanted:
-            self._send(run, wanted[1], m.HistogramRequest(wanted[0]))
-
-    def _send(self, run: LiveRun, rank: int | None, message: m.Message) -> None:
-        if rank is not None and (session := self._current.get((run.name, rank))):
-            self._replies[session.peer].append(message)
+    def _send(self, run: LiveRun, messages: Addressed) -> None:
+        for rank, message in messages:
+            if rank is not None and (session := self._current.get((run.name, rank))):
+                self._replies[session.peer].append(message)
 
     def _answer(self, session: _Session) -> None:
         self._asking.remove(session)

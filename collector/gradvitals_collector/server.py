@@ -146,7 +146,7 @@ class Server:
                     peer, frame = receive(_NOW), receive(copy=False)
                     if frame.more:
                         self._socket.recv_multipart(copy=False)
-                        self.hub.reject(ProtocolError("a message has more than one part"))
+                        self.hub.rejections.add(ProtocolError("a message has more than one part"))
                         continue
                     queue.setdefault(peer, []).append(buffer := frame.buffer)
                     self._queued += 1

@@ -11,7 +11,7 @@ from gradvitals_collector.sources import Search, Source
 from gradvitals_protocol.text import counted, printable
 
 _BARS, _WIDTH = "▁▂▃▄▅▆▇█", 64
-_COLOURS = {"critical": "red", "warning": "yellow"}
+COLOURS = {"critical": "red", "warning": "yellow"}
 _MOST_EXPLAINED, _MOST_ROWS = 5, 8
 _STEPS_BEFORE, _STEPS_FROM = 3, 5
 
@@ -53,7 +53,7 @@ def explain_lines(source: Source, run: str) -> Iterator[str]:
         yield click.style("No incidents", fg="green")
     for incident in alerts:
         title = click.style(
-            printable(f"{incident['severity']} {incident['kind']}"), fg=_COLOURS.get(incident["severity"]), bold=True
+            printable(f"{incident['severity']} {incident['kind']}"), fg=COLOURS.get(incident["severity"]), bold=True
         )
         span = f"steps {_shown(incident['step'])} to {_shown(incident['last_step'])}"
         yield f"{title}, {span}{', still open' * incident['is_open']}"
@@ -65,7 +65,7 @@ def explain_lines(source: Source, run: str) -> Iterator[str]:
         yield f"{counted(quiet, 'incident')} of severity info: see --json"
 
     findings = [
-        [name, count, _example(status["audit"][name])] for name, count in status["audit_counts"].items() if count
+        [name, count, example_of(status["audit"][name])] for name, count in status["audit_counts"].items() if count
     ]
     yield "Audit" if findings else "The audit is clean"
     yield from _table(findings)
@@ -106,9 +106,11 @@ def _evidence(incident: dict[str, Any], evidence: dict[str, Any] | None) -> Iter
             yield f"    {_shown(bins[0][0])} {_spark([count for *_, count in bins])} {_shown(bins[-1][1])}"
 
 
-def _example(found: Any) -> object:
+def example_of(found: Any) -> str | None:
+    """The name of the first entry in a field of the audit."""
     first = found[0].get("identity", found[0]) if isinstance(found, list) else {"key": f"step {found}"}
-    return first.get("key") or first.get("static_id") or first.get("field")
+    name: str | None = first.get("key") or first.get("static_id") or first.get("field")
+    return name
 
 
 def _number(value: Any) -> float | None:

@@ -98,7 +98,7 @@ def test_a_malformed_message_is_counted_logged_once_and_passed_over(spoil, caplo
     peer.publish(0, ONE)
     layout, step = peer.messages(1, ONE)
     peer.send(*spoil(step), *spoil(step), layout, step)
-    assert (peer.hub.rejected_messages, peer.run.counts["steps"], peer.run.counts["dropped"]) == (2, 2, 0)
+    assert (peer.hub.rejections.count, peer.run.counts["steps"], peer.run.counts["dropped"]) == (2, 2, 0)
     assert [bool(record.exc_info) for record in caplog.records] == [False]
 
 
@@ -113,7 +113,7 @@ def test_damaged_frames_disturb_no_other_run(caplog):
             frame[dice.randrange(len(frame))] = dice.randrange(256)
         hub.receive(victim.address, bytes(frame), 0.0)
         bystander.publish(step, ONE)
-    assert hub.rejected_messages > 1000
+    assert hub.rejections.count > 1000
     assert not any(record.exc_info for record in caplog.records)
     assert (bystander.run.counts["steps"], bystander.incidents()) == (3000, [])
     assert list(Snapshot(hub).collect())
@@ -165,7 +165,7 @@ def test_odd_but_well_formed_messages_break_neither_the_store_nor_another_run(se
         if turn % 8 == 7:
             hub.tend(float(turn))
     assert [record.exc_text for record in caplog.records if record.exc_info] == []
-    assert hub.rejected_messages > 200
+    assert hub.rejections.count > 200
     restarted = new_hub(path=tmp_path / "state.db")
     assert generate_latest(Snapshot(restarted))
     assert all(list(recording_of(run, hub.keeper.store, 0.0, nullcontext())) for run in restarted.runs.values())

@@ -1,4 +1,4 @@
-"""The registry. To add a detector, write its file and list it here."""
+"""The registry. To add a detector, write its file and list it here: see docs/detectors.md."""
 
 from gradvitals_collector.detectors.base import Detector, Watch
 from gradvitals_collector.detectors.blow_up import BlowUp

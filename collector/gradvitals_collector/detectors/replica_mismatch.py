@@ -11,10 +11,9 @@ from gradvitals_protocol.incidents import Kind, Severity
 from gradvitals_protocol.text import counted
 
 _ADVICE = {
-    (
-        "gradient",
-        True,
-    ): "They are not being synchronised: check for a call of `.module`, or an edit on some ranks only.",
+    ("gradient", True): (
+        "They are not being synchronised: check for a call of `.module`, or an edit on some ranks only."
+    ),
     ("gradient", False): "If they are split on purpose, pass `sharded=`; if not, check the all-reduce.",
     ("weight", True): "They have drifted: check that every rank starts, clips and updates alike.",
     ("weight", False): "If they are split on purpose, pass `sharded=`; if not, check that every rank updates alike.",

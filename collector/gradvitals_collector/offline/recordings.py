@@ -42,7 +42,6 @@ class Replay:
         self._source, self._make_run = source, make_run
         self._next = self._attempt = -1
         self._layout: dict[str, Any] = {}
-        self._stretches = 0
         lines = ((n, line) for n, line in enumerate(source.lines(_MOST_CHARACTERS), 1) if line.strip())
         is_whole = False
         for index, (number, line) in enumerate(lines):

@@ -14,13 +14,13 @@ from gradvitals_collector.offline.runtime_traces import is_runtime_trace, read_r
 from gradvitals_collector.offline.source import Source
 from gradvitals_collector.report import report
 from gradvitals_collector.run import Run
+from gradvitals_collector.terminal import COLOURS, example_of
 from gradvitals_kernels.trends import WARM_UP_POINTS
 from gradvitals_protocol.incidents import Severity
 from gradvitals_protocol.text import counted, printable
 
 Verdict = dict[str, Any]
 _MOST_SHOWN = 10
-_COLOURS = {Severity.CRITICAL: "red", Severity.WARNING: "yellow"}
 
 
 def verdict_on(source: Source, name: str, config: Config, chosen: Chosen, expected: Mapping[str, str]) -> Verdict:
@@ -62,15 +62,14 @@ def in_words(verdict: Verdict) -> Iterator[str]:
     is_healthy = not (findings or verdict["incidents"]) and verdict["points"] > WARM_UP_POINTS
     outcome = counted(len(alerts), "incident") if alerts else "healthy" if is_healthy else "no incidents"
     span = "" if verdict["step"] is None else f" ({counted(verdict['points'], 'point')}, to step {verdict['step']})"
-    yield f"{verdict['run']}: {click.style(outcome, fg=_COLOURS[severity] if alerts else 'green', bold=True)}{span}"
+    yield f"{verdict['run']}: {click.style(outcome, fg=COLOURS[severity] if alerts else 'green', bold=True)}{span}"
     gravest = sorted(alerts, key=lambda incident: incident["severity"] != Severity.CRITICAL)[:_MOST_SHOWN]
     for incident in (one for one in alerts if one in gravest):
-        title = click.style(f"{incident['severity']} {incident['kind']}", fg=_COLOURS[incident["severity"]])
+        title = click.style(f"{incident['severity']} {incident['kind']}", fg=COLOURS[incident["severity"]])
         yield f"  {title} at {incident['message'].removeprefix(verdict['run']).lstrip()}"
     if rest := len(verdict["incidents"]) - len(gravest):
         yield f"  --json lists {rest} more{' of severity info' * (len(alerts) == len(gravest))}"
     for name, found in findings.items():
-        first = found[0].get("identity", found[0])
-        example = first.get("key") or first.get("static_id") or first.get("field") or ""
+        example = example_of(found) or ""
         yield f"  {name}: {printable(example)}{f' and {len(found) - 1:,} more' * (len(found) > 1)}"
     yield from (f"  note: {note}" for note in verdict["notes"])
