@@ -82,7 +82,7 @@ def medians(contenders: dict[str, Callable[[], float]], rounds: int) -> dict[str
 
 def against(value: float, unit: str, *, at_most: float | None = None, at_least: float | None = None) -> str:
     missed = (at_most is not None and value > at_most) or (at_least is not None and value < at_least)
-    return f"{value:.{0 if abs(value) >= 10 else 2}f}{unit}{' MISSED' if missed else ''}"
+    return f"{value:.{0 if abs(value) >= 10 else 2 if abs(value) >= 0.01 else 4}f}{unit}{' MISSED' if missed else ''}"
 
 
 def print_row(*cells: object) -> None:

@@ -131,3 +131,18 @@ def test_gradients_that_a_framework_takes_away_are_unobserved_not_zero(model, op
     report = outcome(monitor, [])
     assert (report["last_step"]["norm"], report["audit"]["missing_gradients"]) == (None, [])
     assert ["keeps gradients elsewhere" in incident["message"] for incident in report["incidents"]] == [True]
+
+
+@pytest.mark.parametrize(("is_optimized", "steps"), [(True, 1), (False, 8)])
+def test_a_new_parameter_among_many_modules_is_met(watch, outcome, is_optimized, steps):
+    model = torch.nn.Sequential(torch.nn.Linear(8, 1), *(torch.nn.Identity() for _ in range(3000)))
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    monitor = watch(model, optimizer, activations=False)
+    model[1234] = torch.nn.Linear(1, 1, bias=False)
+    if is_optimized:
+        optimizer.add_param_group({"params": model[1234].parameters()})
+    for _ in range(steps):
+        model.zero_grad()
+        model(torch.randn(8)).sum().backward()
+        optimizer.step()
+    assert "1234.weight" in outcome(monitor)["parameters"]

@@ -5,7 +5,8 @@ import itertools
 import math
 import operator
 import weakref
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import fields, replace
 from typing import Any
 
@@ -23,6 +24,7 @@ from gradvitals_protocol.messages import Layout
 from gradvitals_protocol.text import clean_name, counted
 
 Follow = Callable[[list[tuple[str, torch.nn.Module]]], None]
+_VIEWS_IN_A_TURN, _MOST_TURNS = 256, 8
 
 
 class Parameters:
@@ -52,9 +54,15 @@ class Parameters:
             self._rescan(model)
 
     def refresh(self) -> None:
-        """Follows parameters that were replaced, added or removed. A tenth of the cost of `named_parameters`."""
-        members = self._members()
-        changed = len(members) != len(self._seen) or not all(map(operator.is_, members, self._seen))
+        """Follows parameters that were replaced, added or removed.
+
+        The optimizers are looked at every time. A large model's modules take turns, so a parameter that no optimizer
+        has may be met a few steps late.
+        """
+        self._shares.rotate()
+        views, seen = self._shares[0]
+        members = self._members(views)
+        changed = len(members) != len(seen) or not all(map(operator.is_, members, seen))
         if changed and (model := self.model()) is not None:
             self._rescan(model)
 
@@ -140,8 +148,8 @@ class Parameters:
     def _take_inventory(self, model: torch.nn.Module) -> Inventory:
         return Inventory(model, [reference() for reference in self._optimizers], self._wrappers)
 
-    def _members(self) -> list[Any]:
-        members = list(itertools.chain.from_iterable(self._views))
+    def _members(self, views: Sequence[Iterable[Any]]) -> list[Any]:
+        members = list(itertools.chain.from_iterable(views))
         for reference in self._optimizers:
             for group in optimizer.param_groups if (optimizer := reference()) else ():
                 members += group["params"]
@@ -149,8 +157,9 @@ class Parameters:
 
     def _rescan(self, model: torch.nn.Module) -> None:
         inventory = self._take_inventory(model)
-        self._views = inventory.views
-        self._seen = self._members()
+        turns = min(1 + len(inventory.views) // _VIEWS_IN_A_TURN, _MOST_TURNS)
+        shares = (inventory.views[turn::turns] for turn in range(turns))
+        self._shares: deque[tuple[list[Any], list[Any]]] = deque((views, self._members(views)) for views in shares)
         items = [item for item in inventory.items if self._is_mine(item)]
         if len(items) > MAX_PARAMETERS:
             raise ValueError(f"{len(items):,} parameters are over the limit of {MAX_PARAMETERS:,}")

@@ -29,7 +29,7 @@ os.register_at_fork(after_in_child=_taps.clear)
 
 _FUNCTIONS = {nn.Tanh: "tanh", nn.Sigmoid: "sigmoid", nn.Softmax: "softmax", nn.ReLU: "relu", nn.ReLU6: "relu"}
 # These make no bad value from a good one, and the next module's sentinel sees any that they pass on.
-_HARMLESS = {nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid, nn.Dropout, nn.Flatten}
+_HARMLESS = {*_FUNCTIONS, nn.LeakyReLU, nn.GELU, nn.SiLU, nn.Dropout, nn.Flatten, nn.Identity} - {nn.Softmax}
 
 
 class Tap:
