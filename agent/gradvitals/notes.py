@@ -21,7 +21,7 @@ def read_number(name: str, value: Any, once: Once | None = None) -> Number:
             return float(value)
         if not is_torch_tensor(value):
             return load_jax_arrays().send_number(value) if is_on_jax_devices(value) else float(as_numpy(value).item())
-        if hasattr(value, "placements"):
+        if hasattr(type(value), "placements"):
             raise TypeError("it is spread over ranks")
         if value.is_cpu:
             return float(value.item())

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -25,10 +25,13 @@ class Reading:
     unobserved_because: str | None = None
     histogram: Histogram | None = None
     is_rough: bool = False  # as in `Facts`
+    _standout: tuple[int, float] | None = field(default=None, init=False)
 
     def standout(self) -> tuple[int, float]:
         """The position of a non-finite gradient and NaN, or else of the one with the largest norm and that norm."""
-        return load_kernels().standout(self.summaries.table)  # type: ignore[no-any-return]
+        if self._standout is None:
+            self._standout = load_kernels().standout(self.summaries.table)
+        return self._standout
 
     def is_finite(self) -> bool:
         return not math.isnan(self.standout()[1])

@@ -284,8 +284,8 @@ def test_a_capture_is_left_alone_and_a_captured_step_opens_a_gap(simulated, watc
     monitor, optimizer = watch(model := make_model())
     norms, recorded = train(model, optimizer, 10), simulated.recorded
     with monkeypatch.context() as capturing:
-        for name in ("is_initialized", "is_current_stream_capturing"):
-            capturing.setattr(torch.cuda, name, lambda: True)
+        capturing.setattr(torch.cuda, "_initialized", True)
+        capturing.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
         train(model, optimizer, 1, lambda step: (monitor.note(loss=torch.ones(1)), clip_grad_norm_(model[0].bias, 1)))
     assert simulated.recorded == recorded
     [incident] = outcome(monitor, norms)["incidents"]

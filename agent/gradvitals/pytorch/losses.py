@@ -1,7 +1,6 @@
 """A step's loss, taken from the tensors that backward started from."""
 
 import math
-from collections import deque
 from typing import Any
 
 import torch
@@ -18,7 +17,7 @@ class Loss:
 
     def __init__(self) -> None:
         self._sum: float | None = None
-        self._terms: deque[tuple[Number, float | None]] = deque()  # not yet in the sum; with no weight, a restart
+        self._terms: list[tuple[Number, float | None]] = []  # not yet in the sum; with no weight, a restart
         self._is_whole = True
 
     def add(self, root: Any, weight: float = 1.0) -> None:
@@ -26,8 +25,11 @@ class Loss:
         if type(root) is not torch.Tensor and internals.is_dtensor(root):
             root = internals.local_part(root) if all(p.is_replicate() for p in root.placements) else None
         is_number = type(root) is torch.Tensor and root.numel() == 1 and root.is_floating_point()
-        self._terms.append((read_number("the loss", root) if is_number else None, weight))
-        self._add_up()
+        if is_number and root.is_cpu and not self._terms:
+            self._sum = (self._sum or 0.0) + root.item() * weight
+        else:
+            self._terms.append((read_number("the loss", root) if is_number else None, weight))
+            self._add_up()
 
     def start_again_if(self, was_cleared: Soon[bool]) -> None:
         self._terms.append((was_cleared, None))
@@ -38,14 +40,15 @@ class Loss:
 
     def value(self, scale: float | None) -> float | None:
         """Of the terms that are known."""
-        self._add_up()
+        if self._terms:
+            self._add_up()
         if self._sum is None or (scale and math.isinf(self._sum)):  # the scaling itself may have overflowed
             return None
         return self._sum / (scale or 1) if self._is_whole or not math.isfinite(self._sum) else None
 
     def _add_up(self) -> None:
         while self._terms and is_known(self._terms[0][0]):
-            term, weight = self._terms.popleft()
+            term, weight = self._terms.pop(0)
             number = value_of(term)
             if weight is None:
                 self._sum, self._is_whole = (None, True) if number else (self._sum, self._is_whole)

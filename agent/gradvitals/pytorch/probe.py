@@ -71,11 +71,11 @@ def look_at(tensor: Tensor) -> Look:
     if tensor.layout is not strided:
         return None, version_of(tensor), b""
     window: Any = b""
-    if (tensor.is_cpu or tensor.device.type != "xla") and (
+    if ((is_cpu := tensor.is_cpu) or tensor.device.type != "xla") and (
         (address := tensor.data_ptr()) > LARGEST_OFFSET or has_memory(tensor)
     ):
         size = tensor.nbytes if tensor.is_contiguous() else min(tensor.element_size(), tensor.nbytes)
-        window = _window_at(address)[:size] if tensor.is_cpu else None if size else b""
+        window = _window_at(address)[:size] if is_cpu else None if size else b""
     return ref(tensor.untyped_storage()), version_of(tensor), window
 
 
@@ -94,7 +94,7 @@ def _begins_non_finite(glance: Glance, size: int) -> bool:
 
 
 def is_far(glance: Glance) -> bool:
-    return any(look is not None and look[2] is None for look in glance)
+    return None in [look[2] for look in glance if look]
 
 
 def is_cleared(glance: Glance) -> bool:

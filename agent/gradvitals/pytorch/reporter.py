@@ -128,9 +128,9 @@ def _judge_clips(step: Step) -> tuple[Shot | None, Shot]:
     for clip in step.clips:
         clip.judge(facts)
     if step.applied is None:
-        facts.repaired = remove_every_inf(step.clips) or (
-            any(clip.spoils_everything for clip in step.clips) and not value_of(step.applied_looks_bad)
-        )
+        if step.clips and not late.reading.is_finite():
+            is_cured = any(clip.spoils_everything for clip in step.clips) and not value_of(step.applied_looks_bad)
+            facts.repaired = is_cured or remove_every_inf(step.clips)
         return early, late
     facts.clip_factor = None
     if step.applied.reading.is_finite():

@@ -34,7 +34,7 @@ multiply_each = torch._foreach_mul_
 
 def is_capturing() -> bool:
     """Whether this thread's work is being recorded into a CUDA graph, and not run."""
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    return torch.cuda._initialized and torch.cuda.is_current_stream_capturing()
 
 
 @contextmanager
