@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test test-deploy test-frameworks test-gpu test-slow lint generate bench bench-details example
+.PHONY: demo test test-deploy test-frameworks test-gpu test-jobs test-slow lint generate bench bench-details example
 
 demo: .venv/core.stamp
 	$(BIN)/gradvitals demo
 
 test: .venv/dev.stamp
 	$(BIN)/pytest
+
+test-jobs: .venv/dev.stamp
+	$(BIN)/pytest tests/end_to_end tests/parallel
 
 test-deploy: .venv/deploy.stamp
 	PATH="$$PATH:$(CURDIR)/.venv/tools/bin:$(CURDIR)/.venv/node_modules/.bin" $(BIN)/pytest tests/deploy

@@ -70,7 +70,10 @@ def test_knowing_the_collectors_public_key_is_not_enough(guarded, run):
     assert run not in guarded.get("/api/runs")
 
 
-@pytest.mark.parametrize("path", ["/", "/metrics", "/api/runs", "/api/runs/x", "/api/recordings/x", f"/?token={READ}"])
+@pytest.mark.parametrize(
+    "path",
+    ["/", "/metrics", "/api/runs", "/api/runs/x", "/api/recordings/x", pytest.param(f"/?token={READ}", id="query")],
+)
 def test_http_needs_the_read_credential_and_the_token_is_not_it(guarded, path):
     for given in ("", f"Bearer {TOKEN}", "Basic !!", "Bearer é"):
         with pytest.raises(urllib.error.HTTPError, match="401") as raised:

@@ -89,7 +89,7 @@ def test_a_run_comes_through_it_all_exactly_as_an_undisturbed_one(tmp_path, run,
         assert alerts(verdict(tmp_path, collector.get(f"/api/recordings/{run}"))) == story.INCIDENTS
         assert "Traceback" not in collector.log()
     heard = [caplog.text.count(f"{severity}: {run} step {step}:") for _, severity, step in story.INCIDENTS]
-    assert heard[:2] == [1, 1]
+    assert {*heard[:2]} <= {1, 2}  # after a restart, each rank may be the lowest that is connected
     assert 1 <= heard[2] <= 3  # the rank that the NaN names logs it too if it is connected, and may have come late
 
 
