@@ -194,37 +194,42 @@ def starts(endpoint: str) -> None:
         row("the first `attach`", "a cold cache", attach(NUMBA_CACHE_DIR=empty), "a warm cache", seconds)
 
 
-def operators(endpoint: str, parameters: int, steps: int) -> None:
-    """On a run with one spike, beside the least that such a command or request can take."""
-    arrays, random = (
-        {f"block{i // 10}.w{i}": np.ones(16, np.float32) for i in range(parameters)},
-        np.random.default_rng(0),
-    )
-    with gradvitals.Agent(endpoint=endpoint, payload="summary") as agent, tempfile.TemporaryDirectory() as folder:
+def publish_a_spike(endpoint: str, tensors: int, steps: int) -> gradvitals.Agent:
+    arrays = {f"block{i // 10}.w{i}": np.ones(16, np.float32) for i in range(tensors)}
+    noise = np.random.default_rng(0).random(steps) / 9
+    with gradvitals.Agent(endpoint=endpoint, payload="summary") as agent:
         for step in range(steps):
-            agent.publish(
-                step, arrays, loss=2 + 1 / (1 + step / 50) + random.random() / 9 + 9 * (40 < steps - step < 80)
-            )
-            step % 1000 or agent.audit()
-        agent.audit()
-        direct, log = urllib.request.build_opener(urllib.request.ProxyHandler({})), Path(folder, "log.csv")
-        bench_audit.write(log, "CSV", steps * 10)
+            agent.publish(step, arrays, loss=2 + 1 / (1 + step / 50) + noise[step] + 9 * (40 < steps - step < 80))
+            if step % 1000 == 999:
+                agent.audit()
+    return agent
+
+
+def operators(runs: int, tensors: int, steps: int) -> None:
+    """On a collector of its own, beside the least that such a command or request can take."""
+    given = f"{runs} runs" if runs > 1 else f"{tensors:,} tensors, {steps:,} steps"
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with collector() as (endpoint, _):
+        *_, agent = (publish_a_spike(endpoint, tensors, steps) for _ in range(runs))
         commands = {"`explain`": ("explain", agent.run, "--url", agent.url), "`status`": ("status", "--url", agent.url)}
-        commands |= {f"`audit`, {steps * 10:,} points": ("audit", log), "`--help`": ("--help",)}
+        commands = {name: process(*COMMAND, *rest) for name, rest in (commands | {"`--help`": ("--help",)}).items()}
         paths = {"the run's page": f"api/status/{agent.run}", "the list of runs": "api/status", "a scrape": "metrics"}
         requests = {
             name: timed(lambda path=path: direct.open(f"{agent.url}/{path}").read())
             for name, path in (paths | {"`/healthz`": "healthz"}).items()
         }
-        for cases, rounds in (({name: process(*COMMAND, *rest) for name, rest in commands.items()}, 3), (requests, 21)):
+        for cases, rounds in ((commands, 3), (requests, 21)):
             *others, floor = medians(cases, rounds).items()
             for name, seconds in others:
-                row(
-                    name,
-                    "a CSV log" if "audit" in name else f"{parameters:,} tensors, {steps:,} steps",
-                    seconds,
-                    *floor,
-                )
+                row(name, given, seconds, *floor)
+
+
+def audits(points: int) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        bench_audit.write(log := Path(folder, "log.csv"), "CSV", points)
+        cases = {"`audit`": process(*COMMAND, "audit", log), "`--help`": process(*COMMAND, "--help")}
+        (name, seconds), floor = medians(cases, rounds=3).items()
+        row(name, f"a CSV log of {points:,} points", seconds, *floor)
 
 
 def integrations(endpoint: str) -> None:
@@ -243,9 +248,9 @@ def main() -> None:
         }
         parts |= {"integrations": (integrations, endpoint), "starts": (starts, endpoint)}
         parts |= {f"verifier {size}": (verifier, size) for size in (1000, 50_000_000)}
-        parts |= {
-            f"operators {size}": (operators, endpoint, *size) for size in ((10, 200), (10_000, 200), (300, 20_000))
-        }
+        sizes = (1, 10, 200), (1, 10_000, 200), (1, 300, 20_000), (100, 10, 200)
+        parts |= {f"operators {size}": (operators, *size) for size in sizes}
+        parts |= {f"audits {points}": (audits, points) for points in (2000, 1_000_000)}
         for name, (part, *arguments) in parts.items():
             if all(word in name for word in sys.argv[1:]):
                 part(*arguments)

@@ -1,7 +1,8 @@
 """Builds the layouts that name a stream's parameters, and keeps one for as long as it is true."""
 
 import functools
-from collections.abc import Container, Hashable, Mapping, Sequence
+import operator
+from collections.abc import Container, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -43,6 +44,10 @@ def with_forms(layout: Layout, forms: Sequence[tuple[Any, Any]]) -> Layout:
     return replace(layout, shapes=shapes, dtypes=dtypes)
 
 
+def _forms_of(arrays: Sequence[Any]) -> Iterator[tuple[Any, Any]]:
+    return ((getattr(array, "shape", None), getattr(array, "dtype", None)) for array in arrays)
+
+
 class LayoutBook:
     """Lines up a mapping's values with a layout. Keys may come and go, and their names still travel only once."""
 
@@ -70,7 +75,8 @@ class LayoutBook:
                 self.layout, self._forms = make_layout(self._keys, self._settings, split), []
             arrays = [gradients[key] if key in gradients else None for key in self._keys]  # noqa: SIM401
             left_out = [position for position, key in enumerate(self._keys) if key not in gradients]
-        forms = [(getattr(array, "shape", None), getattr(array, "dtype", None)) for array in arrays]
-        if forms != self._forms:
-            self.layout, self._forms = with_forms(self.layout, forms), forms
+        # One at a time: thousands of new tuples at each step would set off the garbage collector.
+        if len(arrays) != len(self._forms) or not all(map(operator.eq, _forms_of(arrays), self._forms)):
+            self._forms = list(_forms_of(arrays))
+            self.layout = with_forms(self.layout, self._forms)
         return arrays, left_out
