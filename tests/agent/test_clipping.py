@@ -101,7 +101,7 @@ def test_the_norm_is_accurate_where_torchs_is_not(place, watched, dtype, size):
         parameter.grad = torch.randn_like(parameter) * size
     expected = true_norm(model)
     assert monitor.clip_grad_norm_(2.0).item() == pytest.approx(expected, rel=1e-7, abs=0)
-    assert true_norm(model) == pytest.approx(min(expected, 2), rel=torch.finfo(dtype).eps, abs=0)
+    assert true_norm(model) == pytest.approx(min(expected, 2), rel=2 * torch.finfo(dtype).eps, abs=0)
 
 
 @pytest.mark.parametrize("case", ["excluded", "frozen", "orphans", "two optimizers", "twice", "closed", "sparse"])
@@ -147,6 +147,55 @@ def test_adaptive_clips_at_the_threshold_from_before_the_step(place, watched, ou
         statistics.update(norm)
         optimizer.step()
     assert outcome(monitor)["statistics"]["clip_count"] == 3
+
+
+def test_adaptive_never_clips_to_nothing(place, watched):
+    model, _, monitor = watched(torch.nn.Linear(1, 1, bias=False))
+    for step in range(30):
+        model.weight.grad = torch.full([1, 1], float(step % 3 == 2))
+        with torch.inference_mode(step == 0):
+            monitor.clip_grad_norm_("adaptive")
+    assert model.weight.grad.item() == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_master_weights_are_clipped_only_if_they_are_chosen(place, watched, dtype):
+    model = make_model()
+    masters = torch.nn.ParameterList(p.detach().to(dtype, copy=True) for p in model.parameters())
+    _, _, monitor = watched(model, torch.optim.SGD(masters, 0.01))
+    loss_of(model).backward()
+    for master, parameter in zip(masters, model.parameters(), strict=True):
+        master.grad = parameter.grad.to(dtype, copy=True)
+    expected = true_norm(model)
+    assert monitor.clip_grad_norm_(torch.tensor([0.1])).item() == pytest.approx(expected)
+    assert monitor.clip_grad_norm_(0.2, parameters=[*masters, masters[0]]).item() == pytest.approx(expected)
+    assert (true_norm(model), true_norm(masters)) == pytest.approx((0.1, 0.2), rel=1e-5)
+
+
+def test_a_layer_that_has_just_been_added_among_many_is_clipped(watched):
+    model, _, monitor = watched(torch.nn.Sequential(*make_model(), *(torch.nn.Identity() for _ in range(2000))))
+    loss_of(model).backward()
+    model[1234] = torch.nn.Linear(1, 1)
+    loss_of(model).backward()
+    assert (true_norm(model), 0.1) == pytest.approx((monitor.clip_grad_norm_(0.1).item(), true_norm(model)), rel=1e-5)
+
+
+def test_a_small_factor_does_not_flush_float16(place, watched):
+    model, _, monitor = watched(torch.nn.Linear(12, 12, bias=False, dtype=torch.float16))
+    model.weight.grad = torch.full_like(model.weight, 60_000)
+    monitor.clip_grad_norm_(0.01)
+    assert true_norm(model) == pytest.approx(0.01, rel=3e-3)
+
+
+@pytest.mark.parametrize("unscales", [False, True])
+def test_a_clip_of_scaled_gradients_is_pointed_out(watched, caplog, unscales):
+    (model, optimizer, monitor), scaler = watched(), torch.amp.GradScaler("cpu")
+    scaler.scale(loss_of(model)).backward()
+    if unscales:
+        scaler.unscale_(optimizer)
+    monitor.clip_grad_norm_(1.0)
+    scaler.step(optimizer)
+    assert caplog.text.count("Unscale them first") == (not unscales)
 
 
 def test_a_broken_capture_does_not_stop_the_clip(watched, monkeypatch):

@@ -90,7 +90,8 @@ class TestFigures:
             expected[part] = (expected[part].float() * factor).to(dtype)
         summarize([whole])
         clipping.multiply([whole[part] for part in parts], torch.tensor(factor, dtype=torch.float64))
-        torch.testing.assert_close(whole, expected, rtol=0, atol=0, equal_nan=True)
+        rounding = 0 if scans._fused or dtype is torch.float32 else 2 * torch.finfo(dtype).eps  # of the factor too
+        torch.testing.assert_close(whole, expected, rtol=rounding, atol=rounding * 1e-4, equal_nan=True)
 
     def test_the_monitor_clips_from_them(self, device, collector, run):
         model = make_model()

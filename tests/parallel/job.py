@@ -220,6 +220,18 @@ def collectives_of_a_clip(name):
     return counts
 
 
+def clip_under_fsdp1():
+    setup, refusals = setups.Fsdp1(), []
+    monitor = gradvitals.attach(setup.net, setup.optimizer, "clip-Fsdp1")
+    for _ in range(2):
+        try:
+            monitor.clip_grad_norm_(0.1)
+        except TypeError as error:
+            refusals.append(str(error))
+        monitor.close()
+    return refusals
+
+
 def on_a_device():
     with accelerator.using("simulated") as device:
         for name in ON_A_DEVICE:
@@ -227,6 +239,11 @@ def on_a_device():
             if name in BLAMED:
                 train(getattr(setups, name)(), f"nan-far-{name}", spoil=nan_in_backward)
         yield "clip-far-Fsdp2", train(setups.Fsdp2(), "clip-far-Fsdp2", own_clip=0.1)
+        setup = setups.Fsdp2()
+        with gradvitals.attach(setup.watched, setup.optimizer, "far-empty-shards") as monitor:
+            setup.backward(lambda loss, micro: loss)
+            norm = monitor.clip_grad_norm_(1e3, parameters=setup.net.head[2].bias).item()  # one value, on rank 0
+        yield "far-empty-shards", [norm, setup.true_norms()["head.2.bias"]]
     assert not device.waits, device.waits
 
 
@@ -244,7 +261,7 @@ def main(folder):
         setups.Fsdp2(), "adaptive", 24, lambda loss, step, _: loss * (50 if step == 22 else 1), own_clip="adaptive"
     )
     truths["clip-collectives"] = {name: collectives_of_a_clip(name) for name in ("Ddp", "Fsdp2", "Hsdp")}
-    truths |= dict(on_a_device())
+    truths |= {"clip-Fsdp1": clip_under_fsdp1()} | dict(on_a_device())
     gc.collect()
     assert not log.caught, log.caught
     if dist.get_rank() == 0:

@@ -75,6 +75,11 @@ def test_the_monitors_clip_makes_as_many_collectives_as_torchs(truths):
     assert truths["clip-collectives"] == {"Ddp": [0, 0], "Fsdp2": [1, 1], "Hsdp": [1, 1]}
 
 
+def test_the_monitors_clip_takes_empty_shards_and_refuses_fsdp1_also_once_closed(truths):
+    assert truths["far-empty-shards"][0] == pytest.approx(truths["far-empty-shards"][1])
+    assert ["only FSDP1 can clip" in refusal for refusal in truths["clip-Fsdp1"]] == [True, True]
+
+
 def test_shards_are_clipped_at_one_adaptive_threshold(truths):
     norms, applied = truths["adaptive"]["norms"], truths["adaptive"]["applied"]
     assert applied[:20] == norms[:20]

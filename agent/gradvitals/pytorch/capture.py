@@ -25,6 +25,10 @@ _IN_A_GRAPH = (
     "the optimizer's step is captured in a CUDA graph, whose replays go unchecked. Leave the step outside the graph, "
     "or publish the gradients with `Agent`."
 )
+_CLIPPED_WHILE_SCALED = (
+    "the loop clips gradients that are still multiplied by the loss scale, so its limit is that many times too low. "
+    "Unscale them first."
+)
 _TAKEN_OVER = (
     "DeepSpeed has taken over the gradients, so the steps go unchecked. Attach to the engine, after "
     "`deepspeed.initialize` or Accelerate's `prepare`."
@@ -98,7 +102,9 @@ class Capture(Stepping):
 
     def before_unscale(self, optimizer: object, scaler: Any) -> None:
         if self._is_ours(optimizer) and not self._in_scaler_step:
-            scale, _ = internals.scaler_state(scaler, optimizer)
+            scale, is_unscaled = internals.scaler_state(scaler, optimizer)
+            if self._step.clips and not is_unscaled:
+                self.stream.once.warn("scaled clip", _CLIPPED_WHILE_SCALED)
             self._step.loss_scale = None if scale is None else read_number("the loss scale", scale, self.stream.once)
             self._look_for_edit()
 

@@ -62,21 +62,29 @@ class Clipper:
         if isinstance(norm, Tensor):
             clipping.multiply(gradients, (limit / (norm + TORCH_EPSILON)).clamp(max=1))
         elif not (factor := float(limit) / (norm + TORCH_EPSILON)) >= 1:  # a NaN spreads, as it does in torch
-            ports.multiply_each(gradients, factor)
+            _multiply_on_host(gradients, factor)
         for capture in captures:
             patches.enter(capture.after_clip)
         return _as_result(norm, held[0])
 
     def _limit(self, max_norm: Limit, norm: Figure) -> Figure:
-        """An adaptive one is from before this norm, so that a spike does not raise its own."""
+        """An adaptive one is from before this norm, so that a spike does not raise its own. It is never 0."""
         if not isinstance(norm, Tensor):
-            limit = self._statistics.adaptive_threshold if isinstance(max_norm, str) else float(max_norm)
+            limit = (self._statistics.adaptive_threshold or math.inf) if isinstance(max_norm, str) else float(max_norm)
             self._statistics.update(norm)
             return limit
         far = self._far_threshold = self._far_threshold or clipping.Threshold(norm)
         far_limit = far.value() if isinstance(max_norm, str) else max_norm
         far.update(norm)
-        return far_limit
+        return far_limit.reshape(()) if isinstance(far_limit, Tensor) else far_limit
+
+
+def _multiply_on_host(gradients: list[Tensor], factor: float) -> None:
+    if min(map(Tensor.element_size, gradients)) > 2:
+        ports.multiply_each(gradients, factor)
+    else:  # that would round the factor to 16 bits
+        for gradient in gradients:
+            gradient.mul_(factor)
 
 
 def _local_gradients_and_norm(
@@ -101,6 +109,8 @@ def _local_gradients_and_norm(
             norms.append(_norm_of([], [gradients[i].full_tensor() for i in members], []))
         else:
             norm = _norm_of([holders[i] for i in members], [local[i] for i in members], scans)
+            if not isinstance(norm, Tensor) and not (shard := local[members[0]]).is_cpu:  # its shards are all empty
+                norm = shard.new_zeros([], dtype=ports.widest_dtype(shard.device))
             norms.append(norm if spread is None else _over_shards(norm, *spread))
     return local, _combined(norms)
 

@@ -232,6 +232,10 @@ def is_fsdp1(module: object) -> bool:
     return isinstance(module, Module) and "_fsdp_wrapped_module" in module._modules
 
 
+def is_flattened(parameter: Tensor) -> bool:
+    return hasattr(parameter, "_fsdp_flattened")
+
+
 def fsdp1_parts(wrapper: Any) -> Iterator[FlatPart]:
     if (flat := wrapper._flat_param) is not None:
         for i, (info, shard) in enumerate(zip(flat._param_infos, flat._shard_param_infos, strict=True)):

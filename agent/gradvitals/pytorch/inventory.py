@@ -52,12 +52,11 @@ class Inventory:
         self.ties: dict[str, str] = {}  # each further name of a parameter, and its first
         self.modules: list[tuple[str, Module]] = []  # those whose calls are seen
         self.items = [] if model is None else list(self._walk(model, "", ""))
+        own = [item.tensor for item in self.items]
+        # As `model.parameters()`. None under FSDP1, whose shards look whole.
+        self.clippable = None if self._parts or any(map(internals.is_flattened, own)) else own
         self._add_optimizers(optimizers)
         self.ddps = [ddp for ddp in around if isinstance(ddp, DistributedDataParallel) and self._add_ddp(ddp)]
-
-    def clippable(self) -> list[Any] | None:
-        """The parameters of the model and of every optimizer. None under FSDP1, whose shards look whole."""
-        return None if self._parts else [item.tensor for item in self.items]
 
     def _walk(self, module: Module, path: str, prefix: str) -> Iterator[Item]:
         outer = module

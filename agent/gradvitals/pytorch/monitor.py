@@ -111,7 +111,7 @@ class Monitor(Client):
         *,
         parameters: torch.Tensor | Iterable[torch.Tensor] | None = None,
     ) -> torch.Tensor:
-        """As torch's function of this name, on the model's and the optimizers' parameters, without its two passes.
+        """As torch's function of this name, on the model's parameters, without its two passes.
 
         "adaptive" clips at twice the median of the last 100 norms, from the 21st on. Under DTensors it makes the
         all-reduce that torch's does, so every rank must call it.
@@ -119,12 +119,16 @@ class Monitor(Client):
         check_limit(max_norm)
         watch = None if is_capturing() else self._watch()
         captures = [capture for capture in watch.captures if capture.stream.is_live] if watch else []
-        if self._is_for_an_engine or (everything := self._all_parameters(captures)) is None:
-            instead = (
-                "set `gradient_clipping`" if self._is_for_an_engine else "call the wrapper's own `clip_grad_norm_`"
+        if parameters is None:
+            chosen = self._parameters_of_model(captures)
+        else:
+            chosen = (
+                [parameters] if isinstance(parameters, torch.Tensor) else list({id(p): p for p in parameters}.values())
             )
-            raise TypeError(f"only the framework can clip the shards of DeepSpeed or FSDP1: {instead}")
-        chosen = everything if parameters is None else [parameters] if torch.is_tensor(parameters) else list(parameters)
+        if self._is_for_an_engine:
+            raise TypeError("only DeepSpeed can clip its shards: set `gradient_clipping`")
+        if chosen is None or (parameters is not None and any(map(internals.is_flattened, chosen))):
+            raise TypeError("only FSDP1 can clip its shards: call the wrapper's own `clip_grad_norm_`")
         if float(norm_type) != 2:
             if isinstance(max_norm, str):
                 raise ValueError(f"'adaptive' needs norm_type=2, got {norm_type!r}")
@@ -133,12 +137,13 @@ class Monitor(Client):
         with torch.no_grad():
             return clipper.clip(chosen, captures, max_norm, error_if_nonfinite)
 
-    def _all_parameters(self, captures: list[Capture]) -> list[torch.Tensor] | None:
-        if not captures:
-            return Inventory(self._model(), [reference() for reference in self._optimizers], ()).clippable()
-        if not captures[0].has_gradient:  # else its backward has just done so
-            captures[0].parameters.refresh()
-        return captures[0].parameters.everything
+    def _parameters_of_model(self, captures: list[Capture]) -> list[torch.Tensor] | None:
+        if captures and self._model() is not None:
+            captures[0].parameters.refresh(thoroughly=True)
+            return captures[0].parameters.clippable
+        if (model := self._model()) is None:  # a list of modules that was made just for `attach`
+            raise ValueError("the model that was attached is gone, so pass `parameters=`")
+        return Inventory(model, (), ()).clippable
 
     def should_stop(self, *, before_save: bool = False) -> bool:
         """Whether any rank knows of an incident in `stop_on`. Once true, it stays so.

@@ -53,17 +53,15 @@ class Parameters:
         if (model := self.model()) is not None:
             self._rescan(model)
 
-    def refresh(self) -> None:
+    def refresh(self, *, thoroughly: bool = False) -> None:
         """Follows parameters that were replaced, added or removed.
 
         The optimizers are looked at every time. A large model's modules take turns, so a parameter that no optimizer
         has may be met a few steps late.
         """
         self._shares.rotate()
-        views, seen = self._shares[0]
-        members = self._members(views)
-        changed = len(members) != len(seen) or not all(map(operator.is_, members, seen))
-        if changed and (model := self.model()) is not None:
+        views, seen = self._whole if thoroughly else self._shares[0]
+        if not _are_same(self._members(views), seen) and (model := self.model()) is not None:
             self._rescan(model)
 
     def meet(self, wrapper: Any) -> None:
@@ -157,6 +155,7 @@ class Parameters:
 
     def _rescan(self, model: torch.nn.Module) -> None:
         inventory = self._take_inventory(model)
+        self._whole: tuple[list[Any], list[Any]] = inventory.views, self._members(inventory.views)
         turns = min(1 + len(inventory.views) // _VIEWS_IN_A_TURN, _MOST_TURNS)
         shares = (inventory.views[turn::turns] for turn in range(turns))
         self._shares: deque[tuple[list[Any], list[Any]]] = deque((views, self._members(views)) for views in shares)
@@ -164,8 +163,8 @@ class Parameters:
         if len(items) > MAX_PARAMETERS:
             raise ValueError(f"{len(items):,} parameters are over the limit of {MAX_PARAMETERS:,}")
         self.items, self.tensors = items, [item.tensor for item in items]
-        everything = inventory.clippable()
-        self.everything = self.tensors if everything and len(everything) == len(items) else everything
+        own = inventory.clippable
+        self.clippable = self.tensors if own is not None and _are_same(own, self.tensors) else own
         if self._follow:
             self._follow(inventory.modules)
         names = {item.prefix + item.name for item in inventory.items}
@@ -212,6 +211,10 @@ class Parameters:
         self.has_terms = any(placement.terms > 1 for placement in layout.placements)
         if any(getattr(layout, field.name) != getattr(self.layout, field.name) for field in fields(Layout)):
             self.layout = layout
+
+
+def _are_same(these: list[Any], those: list[Any]) -> bool:
+    return len(these) == len(those) and all(map(operator.is_, these, those))
 
 
 def _form_of(item: Item) -> tuple[Any, Any]:

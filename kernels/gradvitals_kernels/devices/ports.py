@@ -21,6 +21,7 @@ from gradvitals_kernels.devices.pieces import run_of
 from gradvitals_kernels.interrupts import reraise_if_signalled
 from gradvitals_kernels.later import DeviceError, Later
 
+_NORMS_AT_ONCE = 100
 _RELAXED = 2  # cudaStreamCaptureModeRelaxed
 _SMALLEST_BUFFER_BYTES = 2**12
 # None is ever freed: torch would record an event, in a forked child or on a stream that is in a graph's capture.
@@ -28,7 +29,6 @@ _buffers: list[Tensor] = []
 _idle_buffers: defaultdict[int, list[tuple[Tensor, npt.NDArray[np.uint8]]]] = defaultdict(list)
 
 copy_each = torch._foreach_copy_
-norm_of_each = torch._foreach_norm
 multiply_each = torch._foreach_mul_
 
 
@@ -64,7 +64,13 @@ def by_device_and_dtype(tensors: list[Tensor]) -> dict[tuple[torch.device, torch
     return groups
 
 
-def wide_norms(tensors: list[Tensor]) -> list[tuple[Tensor, ...]]:
+def norm_of_each(tensors: list[Tensor], order: float, dtype: torch.dtype) -> list[Tensor]:
+    """In batches, since torch gives each tensor of a call the scratch space that the largest needs."""
+    batches = (tensors[first : first + _NORMS_AT_ONCE] for first in range(0, len(tensors), _NORMS_AT_ONCE))
+    return [norm for batch in batches for norm in torch._foreach_norm(batch, order, dtype)]
+
+
+def wide_norms(tensors: list[Tensor]) -> list[list[Tensor]]:
     """In one pass, in groups. torch would take a mixed list one by one, each with a float64 copy."""
     groups = by_device_and_dtype(tensors).items()
     return [norm_of_each(group, 2, widest_dtype(device)) for (device, _), group in groups]
