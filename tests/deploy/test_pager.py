@@ -3,6 +3,7 @@
 Only addresses and intervals are changed.
 """
 
+import dataclasses
 import functools
 import http.server
 import json
@@ -141,7 +142,9 @@ def test_every_query_of_grafana_runs_on_a_demo_and_every_panel_has_data(stack, d
     live = [gradvitals.Agent("live", rank, 2, **stack.connection) for rank in range(2)]
     for agent in live:  # what only a run of several live ranks has
         stream = agent._stream
-        stream.submit = lambda *step, submit=stream.submit, **extras: submit(*step, Evidence([1.0]), **extras)
+        stream.submit = lambda facts, finish, submit=stream.submit: submit(
+            facts, lambda: dataclasses.replace(finish(), evidence=Evidence([1.0]))
+        )
         agent.publish(0, {"w": np.ones(1)})
 
     def has_data(expression, name):
