@@ -37,6 +37,7 @@ COLUMNS = 8
 SUM_COLUMNS = 8
 ANY_TABLE = "Array(float64, 2, 'C', True)"  # for a kernel's signature: it may be a read-only view of a message
 
+MOST_READ_WHOLE = 2**14  # elements, by a sentinel; up to here that is as quick as a column
 RUN_LENGTH = 64  # of the values that are picked from a tensor
 GLANCED, FINITE, HAS_INF, HAS_NAN = range(-1, 3)  # an array's grade: the worst that it was seen to hold
 FLOAT16 = 2

@@ -57,7 +57,7 @@ def send(array: Any) -> Later[Any]:
         try:
             return jax.device_get(array)
         except RuntimeError as error:
-            raise DeviceError(str(error).partition("\n")[0]) from None
+            raise DeviceError(later.cause_of(error)) from None
 
     later.expect(has_ended)
     return Later(values)

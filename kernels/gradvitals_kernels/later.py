@@ -1,4 +1,4 @@
-"""Values that are still on their way from an accelerator. Nothing here waits, except `wait_for`.
+"""Values that are still on their way from an accelerator. Nothing here waits, except the two functions named so.
 
 Copies are collected in the order that they were sent, so a value is ready once the last copy before it has arrived.
 A value from host memory is never a `Later`, and costs none of this.
@@ -20,6 +20,11 @@ LOCK_PATIENCE_S = 0.02  # the thread that holds a lock may be in a signal's hand
 
 class DeviceError(RuntimeError):
     """A device's values cannot be read."""
+
+
+def cause_of(error: Exception) -> str:
+    """A device's errors go on for lines, with advice on debugging."""
+    return str(error).strip().partition("\n")[0]
 
 
 class _Transit:

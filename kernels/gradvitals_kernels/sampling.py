@@ -15,6 +15,7 @@ from gradvitals_kernels.formats import (
     HAS_INF,
     HAS_NAN,
     ITEM_BYTES,
+    MOST_READ_WHOLE,
     RUN_LENGTH,
     Integers,
     Table,
@@ -22,7 +23,6 @@ from gradvitals_kernels.formats import (
 from gradvitals_kernels.simd import quick_sweep
 
 _PIECE = 2**16
-_MOST_READ_WHOLE = 2**14  # elements; up to here that is as quick as a column
 _VIEW = "int64, int64, int64, int64, int64"  # address, count, code, units and inner
 
 
@@ -51,7 +51,7 @@ def sentinel(address: int, count: int, code: int, units: int, inner: int) -> int
 
     float16 is read whole, since it fails by one value overflowing.
     """
-    if count <= _MOST_READ_WHOLE or units <= 32 or code == FLOAT16:
+    if count <= MOST_READ_WHOLE or units <= 32 or code == FLOAT16:
         return grade_all(address, count, code)
     worst = FINITE
     for start in range(0, count, units * inner):

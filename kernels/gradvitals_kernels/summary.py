@@ -27,7 +27,7 @@ from gradvitals_kernels.formats import (
     Table,
 )
 from gradvitals_kernels.interrupts import reraise_if_signalled
-from gradvitals_kernels.later import Soon, wait_for, when_known
+from gradvitals_kernels.later import Soon, cause_of, wait_for, when_known
 from gradvitals_kernels.pool import TORCH_GRAIN, run_on_own_pool, run_on_torch_team
 from gradvitals_kernels.spans import LENGTH, Spans, UnsupportedArrayError, locate
 
@@ -51,6 +51,7 @@ def load_devices() -> Any:
     return importlib.import_module("gradvitals_kernels.devices")
 
 
+@functools.cache
 def load_jax_arrays() -> ModuleType:
     return importlib.import_module("gradvitals_kernels.jax_arrays")
 
@@ -152,13 +153,21 @@ def summarize(arrays: Iterable[Any]) -> Summaries:
 def summarize_spans(spans: Spans, *, exact: bool = False) -> Soon[Summaries]:
     """An absent or unreadable array gets the row of an empty one. If a device fails, its arrays become unreadable."""
     remote = _scan_on_devices(spans, exact) if spans.is_remote else []  # first, so that they work while the host does
-    scan = load_kernels()
-    table = scan.scan_alone(spans.rows, 2 * _BYTES_PER_THREAD)
-    if table is None:
-        table = _scan_on_threads(spans, scan)
+    table = _scan_on_host(spans)
     if not (remote or spans.implicit_zeros):
         return Summaries(table)
     return when_known(_completed, table, spans.implicit_zeros, *remote)
+
+
+def norm_on_host(spans: Spans) -> float:
+    """Of the arrays that are not on a device."""
+    return Summaries(_scan_on_host(spans)).total().norm if spans.rows[:, LENGTH].any() else 0.0
+
+
+def _scan_on_host(spans: Spans) -> Any:
+    scan = load_kernels()
+    table = scan.scan_alone(spans.rows, 2 * _BYTES_PER_THREAD)
+    return _scan_on_threads(spans, scan) if table is None else table
 
 
 def summaries_from_sums(owners: Integers, counts: Integers, size: int, *tables: Table) -> Summaries:
@@ -173,7 +182,7 @@ def _scan_on_devices(spans: Spans, exact: bool) -> list[Soon[Summaries]]:
         return [*found, load_jax_arrays().scan(spans.jax, len(spans.rows))] if spans.jax else found
     except Exception as error:  # such as running out of memory
         reraise_if_signalled(error)
-        spans.give_up_on_devices(str(error).partition("\n")[0])
+        spans.give_up_on_devices(cause_of(error))
         return []
 
 

@@ -17,9 +17,9 @@ from gradvitals.pytorch.clips import TORCH_EPSILON
 from gradvitals.pytorch.edits import Shot
 from gradvitals_kernels import GradientStatistics, Summaries
 from gradvitals_kernels.devices import clipping, ports
-from gradvitals_kernels.later import Later, value_of
+from gradvitals_kernels.later import Later
 from gradvitals_kernels.spans import locate
-from gradvitals_kernels.summary import summarize_spans
+from gradvitals_kernels.summary import norm_on_host
 
 Limit = float | Tensor | Literal["adaptive"]
 Figure = float | Tensor  # a tensor only if it is on a device
@@ -145,14 +145,13 @@ def _norm_of(holders: list[Tensor], gradients: list[Tensor], scans: list[Scan]) 
         return _combined(norms)
     rest = [g for p, g in zip(holders, gradients, strict=True) if id(p) in unread] if holders else gradients
     spans = locate(rest)
-    far, spans.remote = list(spans.remote.values()), {}
-    norms.append(value_of(summarize_spans(spans)).total().norm)
-    norms += [torch.stack(group).square().sum().sqrt() for group in ports.wide_norms(far)]
+    norms.append(norm_on_host(spans))
+    norms += [torch.stack(group).square().sum().sqrt() for group in ports.wide_norms(list(spans.remote.values()))]
     return _combined(norms + [torch.linalg.vector_norm(rest[i]) for i in spans.errors])
 
 
 def _from_scan(shot: Shot, rows: list[int] | None) -> list[Figure]:
-    """Norms that make up that of these rows, or of all. None if they cannot be had without waiting."""
+    """Norms that make up that of these rows, or of all. Empty if they cannot be had without waiting."""
     if isinstance(shot.soon, Later):
         return [squares.sum().sqrt() for squares in shot.far_squares] if rows is None else []
     summaries = shot.reading.summaries

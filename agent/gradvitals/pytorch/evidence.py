@@ -14,8 +14,8 @@ from gradvitals_kernels.activations import view_of
 from gradvitals_kernels.arrays import as_numpy
 from gradvitals_kernels.devices import ports
 from gradvitals_kernels.later import Soon, is_known, value_of, when_known
-from gradvitals_kernels.spans import LENGTH, locate
-from gradvitals_kernels.summary import load_kernels, summarize_spans
+from gradvitals_kernels.spans import locate
+from gradvitals_kernels.summary import load_kernels, norm_on_host, summarize_spans
 from gradvitals_protocol.limits import MAX_REDUCTIONS, MAX_TERM_BYTES
 from gradvitals_protocol.messages import Evidence, Layout
 
@@ -47,11 +47,11 @@ class OwnNorms:
         spans = locate(gradients)
         self._unreadable |= bool(spans.errors)
         if spans.remote:
-            far, spans.remote, self._far_norms = list(spans.remote.values()), {}, self._far_norms or ports.Basket()
+            self._far_norms = self._far_norms or ports.Basket()
             with ports.unnoticed():
-                for norms in ports.wide_norms(far):
+                for norms in ports.wide_norms(list(spans.remote.values())):
                     self._far_norms.add(norms)
-        norm = value_of(summarize_spans(spans)).total().norm if any(spans.rows[:, LENGTH]) else 0.0
+        norm = norm_on_host(spans)
         self._squares, self.group = (self._squares or 0.0) + norm * norm, group
 
     def end_reduction(self) -> bool:

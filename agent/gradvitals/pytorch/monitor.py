@@ -138,12 +138,12 @@ class Monitor(Client):
             return clipper.clip(chosen, captures, max_norm, error_if_nonfinite)
 
     def _parameters_of_model(self, captures: list[Capture]) -> list[torch.Tensor] | None:
-        if captures and self._model() is not None:
-            captures[0].parameters.refresh(thoroughly=True)
-            return captures[0].parameters.clippable
         if (model := self._model()) is None:  # a list of modules that was made just for `attach`
             raise ValueError("the model that was attached is gone, so pass `parameters=`")
-        return Inventory(model, (), ()).clippable
+        if not captures:
+            return Inventory(model, (), ()).clippable
+        captures[0].parameters.refresh(thoroughly=True)
+        return captures[0].parameters.clippable
 
     def should_stop(self, *, before_save: bool = False) -> bool:
         """Whether any rank knows of an incident in `stop_on`. Once true, it stays so.
@@ -234,8 +234,9 @@ def attach(
     for earlier, asked_then in list(_asked_for.items()):
         if asked_then == asked and earlier._gives_way_to(model, optimizers):
             earlier.close()
-    watching = {"activations": activations, "trace": trace}
-    monitor = Monitor(model, optimizers, settings, step, engine, stop_on, on_incident, **watching)
+    monitor = Monitor(
+        model, optimizers, settings, step, engine, stop_on, on_incident, activations=activations, trace=trace
+    )
     _asked_for[monitor] = asked
     return monitor
 

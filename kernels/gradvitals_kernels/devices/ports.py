@@ -149,7 +149,7 @@ class _Parcel:
                 _idle_buffers[len(self._buffer[1])].append(self._buffer)
             except RuntimeError as error:  # the job meets the device's fault too, at its own next call
                 reraise_if_signalled(error)
-                self._event, self._problem = None, str(error).partition("\n")[0]
+                self._event, self._problem = None, later.cause_of(error)
         return True
 
     def open(self) -> npt.NDArray[Any]:

@@ -11,12 +11,12 @@ from torch.linalg import vector_norm
 
 from gradvitals_kernels.devices import ports, scans
 from gradvitals_kernels.devices.pieces import PIECE, run_of, spread_runs
+from gradvitals_kernels.formats import MOST_READ_WHOLE
 from gradvitals_kernels.later import Later, Soon, when_known
 from gradvitals_kernels.spans import locate
 from gradvitals_kernels.summary import Summaries, TensorSummary
 
 _SAMPLED_RUNS = 16  # pieces, where it would be slow to read a whole activation
-_MOST_READ_WHOLE = 2**14
 
 
 def sentinel(tensor: Tensor, units: int, inner: int) -> tuple[Tensor, bool]:
@@ -32,7 +32,7 @@ def sentinel(tensor: Tensor, units: int, inner: int) -> tuple[Tensor, bool]:
 def _walking_stride(count: int, units: int, inner: int) -> int:
     """No longer than the shortest run in memory, and coprime with it, so that the walk moves across that run."""
     run, runs = (inner, units) if inner > 1 else (units, count // units)
-    longest = 1 if count <= _MOST_READ_WHOLE else min(run, runs)
+    longest = 1 if count <= MOST_READ_WHOLE else min(run, runs)
     return next(stride for stride in range(longest, 0, -1) if math.gcd(stride, run) == 1)
 
 

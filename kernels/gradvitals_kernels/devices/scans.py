@@ -14,7 +14,7 @@ from gradvitals_kernels.devices import direct, ports, staged
 from gradvitals_kernels.devices.pieces import PIECE, Sums, run_of
 from gradvitals_kernels.formats import Integers, Table
 from gradvitals_kernels.interrupts import reraise_if_signalled
-from gradvitals_kernels.later import Soon, wait_for, when_known
+from gradvitals_kernels.later import Soon, cause_of, wait_for, when_known
 from gradvitals_kernels.spans import CODE, LENGTH, Spans, locate
 from gradvitals_kernels.summary import Summaries, summaries_from_sums
 
@@ -40,7 +40,7 @@ def prepare_fused(tensors: Iterable[Tensor]) -> None:
             _fused[device] = fused.sums
         except Exception as error:  # Triton may be absent, or fail to build for this device
             reraise_if_signalled(error)
-            _fused[device], cause = None, str(error).strip().partition("\n")[0]
+            _fused[device], cause = None, cause_of(error)
             _logger.warning("the Triton kernel is not used on %s, and torch operations stand in: %s", device, cause)
 
 
