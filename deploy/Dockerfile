@@ -1,5 +1,5 @@
 # Installs the wheel in dist/. See README.md.
-FROM python:3.11.12-slim-bookworm
+FROM python:3.15.2-slim-trixie
 
 # Kernels for any CPU, so that those compiled here serve on whichever machine runs the image.
 ENV NUMBA_CPU_NAME=generic NUMBA_CACHE_DIR=/var/cache/gradvitals
@@ -7,7 +7,7 @@ ENV NUMBA_CPU_NAME=generic NUMBA_CACHE_DIR=/var/cache/gradvitals
 # numba's cache goes by the sources' times, of which an image keeps only whole seconds.
 RUN --mount=type=bind,source=dist,target=/dist \
     pip install --no-cache-dir /dist/gradvitals-*.whl \
-    && touch -d 2020-01-01 /usr/local/lib/python3.11/site-packages/gradvitals_kernels/*.py \
+    && touch -d 2020-01-01 /usr/local/lib/python3.15/site-packages/gradvitals_kernels/*.py \
     && useradd --uid 10001 --user-group --no-create-home gradvitals \
     && install -d -o gradvitals -g gradvitals -m 700 /var/lib/gradvitals /var/cache/gradvitals
 

@@ -13,7 +13,7 @@ services:
     restart: unless-stopped
 
   prometheus:
-    image: prom/prometheus:v2.53.4
+    image: prom/prometheus:v3.16.0
     secrets: [read-credential]
     ports: ["127.0.0.1:9090:9090"]
     volumes:
@@ -24,7 +24,7 @@ services:
     restart: unless-stopped
 
   alertmanager:
-    image: prom/alertmanager:v0.27.0
+    image: prom/alertmanager:v0.35.1
     command: [--config.file=/etc/alertmanager/alertmanager.yml, --storage.path=/alertmanager, --cluster.listen-address=]
     ports: ["127.0.0.1:9093:9093"]
     volumes:
@@ -33,11 +33,12 @@ services:
     restart: unless-stopped
 
   grafana:
-    image: grafana/grafana:11.6.0
+    image: grafana/grafana:13.3.2
     environment:
       GF_SECURITY_ADMIN_PASSWORD__FILE: /run/secrets/grafana-password
       GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/grafana/dashboards/fleet.json
       GF_ANALYTICS_REPORTING_ENABLED: "false"
+      GF_PLUGINS_PREINSTALL_AUTO_UPDATE: "false" # or each start would replace the image's Prometheus plugin
     secrets: [grafana-password]
     ports: ["127.0.0.1:3000:3000"]
     volumes:
