@@ -39,6 +39,7 @@ def _lines(title: str, span: int, series: dict[str, str], *, unit: str = "none",
 def _number(title: str, expression: str, *, is_bad: bool = False) -> Any:
     steps = [models.Threshold(None, "green" if is_bad else "text"), *[models.Threshold(1, "red")] * is_bad]
     panel = _panel(stat, title, 4, 4).with_target(query(expression).instant())
+    panel.reduce_options(common.ReduceDataOptions().calcs(["lastNotNull"]))
     return panel.thresholds(dashboard.ThresholdsConfig().mode(models.ThresholdsMode.ABSOLUTE).steps(steps))
 
 
@@ -158,15 +159,10 @@ def run() -> Any:
     marks = dashboard.AnnotationQuery().name("Incidents").datasource(_SOURCE).enable(True).icon_color("red")
     board = _board("gradvitals-run", "gradvitals: run", panels)
     board.with_variable(runs.refresh(models.VariableRefresh.ON_TIME_RANGE_CHANGED))
-    built = plain(board.annotation(marks.expr(f"{alerts} > time() - 120")))
+    marks.expr(f"{alerts} > time() - 120").step("30s")
+    marks.title_format("{{kind}}").text_format("{{message}}").tag_keys("severity")
+    built = plain(board.annotation(marks))
     [variable] = built["templating"]["list"]
     for key in [key for key in variable if key.startswith("auto")]:  # the SDK adds an interval variable's to any
         del variable[key]
-    # The Prometheus plugin's own keys, which the SDK lacks.
-    built["annotations"]["list"][0] |= {
-        "titleFormat": "{{kind}}",
-        "textFormat": "{{message}}",
-        "tagKeys": "severity",
-        "step": "30s",
-    }
     return built

@@ -12,13 +12,13 @@ groups:
       model:
         expr: time() - max by (run, kind, severity, step, where, rank, message, page) (max_over_time(gradvitals_alert_timestamp_seconds{kind="non_finite"}[15m]))
           < 600
-        refId: A
-        instant: true
-        range: false
-        legendFormat: ''
         datasource:
           type: prometheus
           uid: gradvitals-prometheus
+        instant: true
+        legendFormat: ''
+        range: false
+        refId: A
       refId: A
       relativeTimeRange:
         from: 900
@@ -26,8 +26,8 @@ groups:
     - datasourceUid: __expr__
       model:
         expression: is_number($A)
-        refId: B
         type: math
+        refId: B
       refId: B
     execErrState: Error
     for: 0s
@@ -46,13 +46,13 @@ groups:
       model:
         expr: time() - max by (run, kind, severity, step, where, rank, message, page) (max_over_time(gradvitals_alert_timestamp_seconds{kind="loss_scale_collapse"}[15m]))
           < 600
-        refId: A
-        instant: true
-        range: false
-        legendFormat: ''
         datasource:
           type: prometheus
           uid: gradvitals-prometheus
+        instant: true
+        legendFormat: ''
+        range: false
+        refId: A
       refId: A
       relativeTimeRange:
         from: 900
@@ -60,8 +60,8 @@ groups:
     - datasourceUid: __expr__
       model:
         expression: is_number($A)
-        refId: B
         type: math
+        refId: B
       refId: B
     execErrState: Error
     for: 0s
@@ -80,13 +80,13 @@ groups:
       model:
         expr: time() - max by (run, kind, severity, step, where, rank, message, page) (max_over_time(gradvitals_alert_timestamp_seconds{kind="loss_spike"}[15m]))
           < 600
-        refId: A
-        instant: true
-        range: false
-        legendFormat: ''
         datasource:
           type: prometheus
           uid: gradvitals-prometheus
+        instant: true
+        legendFormat: ''
+        range: false
+        refId: A
       refId: A
       relativeTimeRange:
         from: 900
@@ -94,8 +94,8 @@ groups:
     - datasourceUid: __expr__
       model:
         expression: is_number($A)
-        refId: B
         type: math
+        refId: B
       refId: B
     execErrState: Error
     for: 0s
@@ -114,13 +114,13 @@ groups:
       model:
         expr: time() - max by (run, kind, severity, step, where, rank, message, page) (max_over_time(gradvitals_alert_timestamp_seconds{kind="exploding_gradients"}[15m]))
           < 600
-        refId: A
-        instant: true
-        range: false
-        legendFormat: ''
         datasource:
           type: prometheus
           uid: gradvitals-prometheus
+        instant: true
+        legendFormat: ''
+        range: false
+        refId: A
       refId: A
       relativeTimeRange:
         from: 900
@@ -128,8 +128,8 @@ groups:
     - datasourceUid: __expr__
       model:
         expression: is_number($A)
-        refId: B
         type: math
+        refId: B
       refId: B
     execErrState: Error
     for: 0s
@@ -148,13 +148,13 @@ groups:
       model:
         expr: time() - max by (run, kind, severity, step, where, rank, message, page) (max_over_time(gradvitals_alert_timestamp_seconds{kind="no_progress"}[15m]))
           < 600
-        refId: A
-        instant: true
-        range: false
-        legendFormat: ''
         datasource:
           type: prometheus
           uid: gradvitals-prometheus
+        instant: true
+        legendFormat: ''
+        range: false
+        refId: A
       refId: A
       relativeTimeRange:
         from: 900
@@ -162,8 +162,8 @@ groups:
     - datasourceUid: __expr__
       model:
         expression: is_number($A)
-        refId: B
         type: math
+        refId: B
       refId: B
     execErrState: Error
     for: 0s
@@ -181,13 +181,13 @@ groups:
       model:
         expr: time() - max by (run, kind, severity, step, where, rank, message, page) (max_over_time(gradvitals_alert_timestamp_seconds{kind="vanishing_gradients"}[15m]))
           < 600
-        refId: A
-        instant: true
-        range: false
-        legendFormat: ''
         datasource:
           type: prometheus
           uid: gradvitals-prometheus
+        instant: true
+        legendFormat: ''
+        range: false
+        refId: A
       refId: A
       relativeTimeRange:
         from: 900
@@ -195,8 +195,8 @@ groups:
     - datasourceUid: __expr__
       model:
         expression: is_number($A)
-        refId: B
         type: math
+        refId: B
       refId: B
     execErrState: Error
     for: 0s
@@ -215,13 +215,13 @@ groups:
       model:
         expr: time() - max by (run, kind, severity, step, where, rank, message, page) (max_over_time(gradvitals_alert_timestamp_seconds{kind="missing_gradients"}[15m]))
           < 600
-        refId: A
-        instant: true
-        range: false
-        legendFormat: ''
         datasource:
           type: prometheus
           uid: gradvitals-prometheus
+        instant: true
+        legendFormat: ''
+        range: false
+        refId: A
       refId: A
       relativeTimeRange:
         from: 900
@@ -229,8 +229,8 @@ groups:
     - datasourceUid: __expr__
       model:
         expression: is_number($A)
-        refId: B
         type: math
+        refId: B
       refId: B
     execErrState: Error
     for: 0s
@@ -249,13 +249,13 @@ groups:
       model:
         expr: time() - max by (run, kind, severity, step, where, rank, message, page) (max_over_time(gradvitals_alert_timestamp_seconds{kind="zero_gradients"}[15m]))
           < 600
-        refId: A
-        instant: true
-        range: false
-        legendFormat: ''
         datasource:
           type: prometheus
           uid: gradvitals-prometheus
+        instant: true
+        legendFormat: ''
+        range: false
+        refId: A
       refId: A
       relativeTimeRange:
         from: 900
@@ -263,8 +263,8 @@ groups:
     - datasourceUid: __expr__
       model:
         expression: is_number($A)
-        refId: B
         type: math
+        refId: B
       refId: B
     execErrState: Error
     for: 0s
@@ -282,13 +282,13 @@ groups:
       model:
         expr: time() - max by (run, kind, severity, step, where, rank, message, page) (max_over_time(gradvitals_alert_timestamp_seconds{kind="saturation"}[15m]))
           < 600
-        refId: A
-        instant: true
-        range: false
-        legendFormat: ''
         datasource:
           type: prometheus
           uid: gradvitals-prometheus
+        instant: true
+        legendFormat: ''
+        range: false
+        refId: A
       refId: A
       relativeTimeRange:
         from: 900
@@ -296,8 +296,8 @@ groups:
     - datasourceUid: __expr__
       model:
         expression: is_number($A)
-        refId: B
         type: math
+        refId: B
       refId: B
     execErrState: Error
     for: 0s
@@ -316,13 +316,13 @@ groups:
       model:
         expr: time() - max by (run, kind, severity, step, where, rank, message, page) (max_over_time(gradvitals_alert_timestamp_seconds{kind="dead_units"}[15m]))
           < 600
-        refId: A
-        instant: true
-        range: false
-        legendFormat: ''
         datasource:
           type: prometheus
           uid: gradvitals-prometheus
+        instant: true
+        legendFormat: ''
+        range: false
+        refId: A
       refId: A
       relativeTimeRange:
         from: 900
@@ -330,8 +330,8 @@ groups:
     - datasourceUid: __expr__
       model:
         expression: is_number($A)
-        refId: B
         type: math
+        refId: B
       refId: B
     execErrState: Error
     for: 0s
@@ -350,13 +350,13 @@ groups:
       model:
         expr: time() - max by (run, kind, severity, step, where, rank, message, page) (max_over_time(gradvitals_alert_timestamp_seconds{kind="stale_gradients"}[15m]))
           < 600
-        refId: A
-        instant: true
-        range: false
-        legendFormat: ''
         datasource:
           type: prometheus
           uid: gradvitals-prometheus
+        instant: true
+        legendFormat: ''
+        range: false
+        refId: A
       refId: A
       relativeTimeRange:
         from: 900
@@ -364,8 +364,8 @@ groups:
     - datasourceUid: __expr__
       model:
         expression: is_number($A)
-        refId: B
         type: math
+        refId: B
       refId: B
     execErrState: Error
     for: 0s
@@ -384,13 +384,13 @@ groups:
       model:
         expr: time() - max by (run, kind, severity, step, where, rank, message, page) (max_over_time(gradvitals_alert_timestamp_seconds{kind="not_optimized"}[15m]))
           < 600
-        refId: A
-        instant: true
-        range: false
-        legendFormat: ''
         datasource:
           type: prometheus
           uid: gradvitals-prometheus
+        instant: true
+        legendFormat: ''
+        range: false
+        refId: A
       refId: A
       relativeTimeRange:
         from: 900
@@ -398,8 +398,8 @@ groups:
     - datasourceUid: __expr__
       model:
         expression: is_number($A)
-        refId: B
         type: math
+        refId: B
       refId: B
     execErrState: Error
     for: 0s
@@ -417,13 +417,13 @@ groups:
       model:
         expr: time() - max by (run, kind, severity, step, where, rank, message, page) (max_over_time(gradvitals_alert_timestamp_seconds{kind="replica_mismatch"}[15m]))
           < 600
-        refId: A
-        instant: true
-        range: false
-        legendFormat: ''
         datasource:
           type: prometheus
           uid: gradvitals-prometheus
+        instant: true
+        legendFormat: ''
+        range: false
+        refId: A
       refId: A
       relativeTimeRange:
         from: 900
@@ -431,8 +431,8 @@ groups:
     - datasourceUid: __expr__
       model:
         expression: is_number($A)
-        refId: B
         type: math
+        refId: B
       refId: B
     execErrState: Error
     for: 0s
@@ -451,13 +451,13 @@ groups:
       model:
         expr: time() - max by (run, kind, severity, step, where, rank, message, page) (max_over_time(gradvitals_alert_timestamp_seconds{kind="tensor_conflict"}[15m]))
           < 600
-        refId: A
-        instant: true
-        range: false
-        legendFormat: ''
         datasource:
           type: prometheus
           uid: gradvitals-prometheus
+        instant: true
+        legendFormat: ''
+        range: false
+        refId: A
       refId: A
       relativeTimeRange:
         from: 900
@@ -465,8 +465,8 @@ groups:
     - datasourceUid: __expr__
       model:
         expression: is_number($A)
-        refId: B
         type: math
+        refId: B
       refId: B
     execErrState: Error
     for: 0s
@@ -484,13 +484,13 @@ groups:
       model:
         expr: time() - max by (run, kind, severity, step, where, rank, message, page) (max_over_time(gradvitals_alert_timestamp_seconds{kind="identity_mismatch"}[15m]))
           < 600
-        refId: A
-        instant: true
-        range: false
-        legendFormat: ''
         datasource:
           type: prometheus
           uid: gradvitals-prometheus
+        instant: true
+        legendFormat: ''
+        range: false
+        refId: A
       refId: A
       relativeTimeRange:
         from: 900
@@ -498,8 +498,8 @@ groups:
     - datasourceUid: __expr__
       model:
         expression: is_number($A)
-        refId: B
         type: math
+        refId: B
       refId: B
     execErrState: Error
     for: 0s
@@ -517,13 +517,13 @@ groups:
       model:
         expr: time() - max by (run, kind, severity, step, where, rank, message, page) (max_over_time(gradvitals_alert_timestamp_seconds{kind="suspect_rank"}[15m]))
           < 600
-        refId: A
-        instant: true
-        range: false
-        legendFormat: ''
         datasource:
           type: prometheus
           uid: gradvitals-prometheus
+        instant: true
+        legendFormat: ''
+        range: false
+        refId: A
       refId: A
       relativeTimeRange:
         from: 900
@@ -531,8 +531,8 @@ groups:
     - datasourceUid: __expr__
       model:
         expression: is_number($A)
-        refId: B
         type: math
+        refId: B
       refId: B
     execErrState: Error
     for: 0s
@@ -550,13 +550,13 @@ groups:
       model:
         expr: time() - max by (run, kind, severity, step, where, rank, message, page) (max_over_time(gradvitals_alert_timestamp_seconds{kind="rank_silent"}[15m]))
           < 600
-        refId: A
-        instant: true
-        range: false
-        legendFormat: ''
         datasource:
           type: prometheus
           uid: gradvitals-prometheus
+        instant: true
+        legendFormat: ''
+        range: false
+        refId: A
       refId: A
       relativeTimeRange:
         from: 900
@@ -564,8 +564,8 @@ groups:
     - datasourceUid: __expr__
       model:
         expression: is_number($A)
-        refId: B
         type: math
+        refId: B
       refId: B
     execErrState: Error
     for: 0s
@@ -584,13 +584,13 @@ groups:
       model:
         expr: time() - max by (run, kind, severity, step, where, rank, message, page) (max_over_time(gradvitals_alert_timestamp_seconds{kind="run_stalled"}[15m]))
           < 600
-        refId: A
-        instant: true
-        range: false
-        legendFormat: ''
         datasource:
           type: prometheus
           uid: gradvitals-prometheus
+        instant: true
+        legendFormat: ''
+        range: false
+        refId: A
       refId: A
       relativeTimeRange:
         from: 900
@@ -598,8 +598,8 @@ groups:
     - datasourceUid: __expr__
       model:
         expression: is_number($A)
-        refId: B
         type: math
+        refId: B
       refId: B
     execErrState: Error
     for: 0s
@@ -618,13 +618,13 @@ groups:
       model:
         expr: time() - max by (run, kind, severity, step, where, rank, message, page) (max_over_time(gradvitals_alert_timestamp_seconds{kind="monitoring_gap"}[15m]))
           < 600
-        refId: A
-        instant: true
-        range: false
-        legendFormat: ''
         datasource:
           type: prometheus
           uid: gradvitals-prometheus
+        instant: true
+        legendFormat: ''
+        range: false
+        refId: A
       refId: A
       relativeTimeRange:
         from: 900
@@ -632,8 +632,8 @@ groups:
     - datasourceUid: __expr__
       model:
         expression: is_number($A)
-        refId: B
         type: math
+        refId: B
       refId: B
     execErrState: Error
     for: 0s
@@ -655,13 +655,13 @@ groups:
     - datasourceUid: gradvitals-prometheus
       model:
         expr: max by (run) (max_over_time(gradvitals_audit_findings{field="missing_gradients"}[5m])) > 0
-        refId: A
-        instant: true
-        range: false
-        legendFormat: ''
         datasource:
           type: prometheus
           uid: gradvitals-prometheus
+        instant: true
+        legendFormat: ''
+        range: false
+        refId: A
       refId: A
       relativeTimeRange:
         from: 900
@@ -669,8 +669,8 @@ groups:
     - datasourceUid: __expr__
       model:
         expression: is_number($A)
-        refId: B
         type: math
+        refId: B
       refId: B
     execErrState: Error
     for: 0s
@@ -688,13 +688,13 @@ groups:
     - datasourceUid: gradvitals-prometheus
       model:
         expr: max by (run) (max_over_time(gradvitals_audit_findings{field="zero_gradients"}[5m])) > 0
-        refId: A
-        instant: true
-        range: false
-        legendFormat: ''
         datasource:
           type: prometheus
           uid: gradvitals-prometheus
+        instant: true
+        legendFormat: ''
+        range: false
+        refId: A
       refId: A
       relativeTimeRange:
         from: 900
@@ -702,8 +702,8 @@ groups:
     - datasourceUid: __expr__
       model:
         expression: is_number($A)
-        refId: B
         type: math
+        refId: B
       refId: B
     execErrState: Error
     for: 0s
@@ -721,13 +721,13 @@ groups:
     - datasourceUid: gradvitals-prometheus
       model:
         expr: max by (run) (max_over_time(gradvitals_audit_findings{field="non_finite_gradients"}[5m])) > 0
-        refId: A
-        instant: true
-        range: false
-        legendFormat: ''
         datasource:
           type: prometheus
           uid: gradvitals-prometheus
+        instant: true
+        legendFormat: ''
+        range: false
+        refId: A
       refId: A
       relativeTimeRange:
         from: 900
@@ -735,8 +735,8 @@ groups:
     - datasourceUid: __expr__
       model:
         expression: is_number($A)
-        refId: B
         type: math
+        refId: B
       refId: B
     execErrState: Error
     for: 0s
@@ -754,13 +754,13 @@ groups:
     - datasourceUid: gradvitals-prometheus
       model:
         expr: max by (run) (max_over_time(gradvitals_audit_findings{field="tensor_conflicts"}[5m])) > 0
-        refId: A
-        instant: true
-        range: false
-        legendFormat: ''
         datasource:
           type: prometheus
           uid: gradvitals-prometheus
+        instant: true
+        legendFormat: ''
+        range: false
+        refId: A
       refId: A
       relativeTimeRange:
         from: 900
@@ -768,8 +768,8 @@ groups:
     - datasourceUid: __expr__
       model:
         expression: is_number($A)
-        refId: B
         type: math
+        refId: B
       refId: B
     execErrState: Error
     for: 0s
@@ -787,13 +787,13 @@ groups:
     - datasourceUid: gradvitals-prometheus
       model:
         expr: max by (run) (max_over_time(gradvitals_audit_findings{field="gradient_conflicts"}[5m])) > 0
-        refId: A
-        instant: true
-        range: false
-        legendFormat: ''
         datasource:
           type: prometheus
           uid: gradvitals-prometheus
+        instant: true
+        legendFormat: ''
+        range: false
+        refId: A
       refId: A
       relativeTimeRange:
         from: 900
@@ -801,8 +801,8 @@ groups:
     - datasourceUid: __expr__
       model:
         expression: is_number($A)
-        refId: B
         type: math
+        refId: B
       refId: B
     execErrState: Error
     for: 0s
@@ -820,13 +820,13 @@ groups:
     - datasourceUid: gradvitals-prometheus
       model:
         expr: max by (run) (max_over_time(gradvitals_audit_findings{field="identity_mismatches"}[5m])) > 0
-        refId: A
-        instant: true
-        range: false
-        legendFormat: ''
         datasource:
           type: prometheus
           uid: gradvitals-prometheus
+        instant: true
+        legendFormat: ''
+        range: false
+        refId: A
       refId: A
       relativeTimeRange:
         from: 900
@@ -834,8 +834,8 @@ groups:
     - datasourceUid: __expr__
       model:
         expression: is_number($A)
-        refId: B
         type: math
+        refId: B
       refId: B
     execErrState: Error
     for: 0s
@@ -853,13 +853,13 @@ groups:
     - datasourceUid: gradvitals-prometheus
       model:
         expr: max by (run) (max_over_time(gradvitals_audit_findings{field="first_non_finite_step"}[5m])) > 0
-        refId: A
-        instant: true
-        range: false
-        legendFormat: ''
         datasource:
           type: prometheus
           uid: gradvitals-prometheus
+        instant: true
+        legendFormat: ''
+        range: false
+        refId: A
       refId: A
       relativeTimeRange:
         from: 900
@@ -867,8 +867,8 @@ groups:
     - datasourceUid: __expr__
       model:
         expression: is_number($A)
-        refId: B
         type: math
+        refId: B
       refId: B
     execErrState: Error
     for: 0s
@@ -886,13 +886,13 @@ groups:
     - datasourceUid: gradvitals-prometheus
       model:
         expr: max by (run) (max_over_time(gradvitals_audit_findings{field="saturating_activations"}[5m])) > 0
-        refId: A
-        instant: true
-        range: false
-        legendFormat: ''
         datasource:
           type: prometheus
           uid: gradvitals-prometheus
+        instant: true
+        legendFormat: ''
+        range: false
+        refId: A
       refId: A
       relativeTimeRange:
         from: 900
@@ -900,8 +900,8 @@ groups:
     - datasourceUid: __expr__
       model:
         expression: is_number($A)
-        refId: B
         type: math
+        refId: B
       refId: B
     execErrState: Error
     for: 0s
@@ -924,13 +924,13 @@ groups:
     - datasourceUid: gradvitals-prometheus
       model:
         expr: up{job="gradvitals"} == 0 or absent(up{job="gradvitals"})
-        refId: A
-        instant: true
-        range: false
-        legendFormat: ''
         datasource:
           type: prometheus
           uid: gradvitals-prometheus
+        instant: true
+        legendFormat: ''
+        range: false
+        refId: A
       refId: A
       relativeTimeRange:
         from: 900
@@ -938,8 +938,8 @@ groups:
     - datasourceUid: __expr__
       model:
         expression: is_number($A)
-        refId: B
         type: math
+        refId: B
       refId: B
     execErrState: Error
     for: 3m
@@ -957,13 +957,13 @@ groups:
     - datasourceUid: gradvitals-prometheus
       model:
         expr: count(up{job="gradvitals"}) < max_over_time(count(up{job="gradvitals"})[1h:1m])
-        refId: A
-        instant: true
-        range: false
-        legendFormat: ''
         datasource:
           type: prometheus
           uid: gradvitals-prometheus
+        instant: true
+        legendFormat: ''
+        range: false
+        refId: A
       refId: A
       relativeTimeRange:
         from: 900
@@ -971,8 +971,8 @@ groups:
     - datasourceUid: __expr__
       model:
         expression: is_number($A)
-        refId: B
         type: math
+        refId: B
       refId: B
     execErrState: Error
     for: 5m
@@ -989,13 +989,13 @@ groups:
     - datasourceUid: gradvitals-prometheus
       model:
         expr: time() - max by (instance) (max_over_time(gradvitals_store_last_error_timestamp_seconds[15m])) < 600
-        refId: A
-        instant: true
-        range: false
-        legendFormat: ''
         datasource:
           type: prometheus
           uid: gradvitals-prometheus
+        instant: true
+        legendFormat: ''
+        range: false
+        refId: A
       refId: A
       relativeTimeRange:
         from: 900
@@ -1003,8 +1003,8 @@ groups:
     - datasourceUid: __expr__
       model:
         expression: is_number($A)
-        refId: B
         type: math
+        refId: B
       refId: B
     execErrState: Error
     for: 0s
@@ -1021,13 +1021,13 @@ groups:
     - datasourceUid: gradvitals-prometheus
       model:
         expr: max by (instance) (gradvitals_connected_ranks / gradvitals_connected_ranks_limit) > 0.9
-        refId: A
-        instant: true
-        range: false
-        legendFormat: ''
         datasource:
           type: prometheus
           uid: gradvitals-prometheus
+        instant: true
+        legendFormat: ''
+        range: false
+        refId: A
       refId: A
       relativeTimeRange:
         from: 900
@@ -1035,8 +1035,8 @@ groups:
     - datasourceUid: __expr__
       model:
         expression: is_number($A)
-        refId: B
         type: math
+        refId: B
       refId: B
     execErrState: Error
     for: 5m

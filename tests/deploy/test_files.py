@@ -2,9 +2,11 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -76,6 +78,12 @@ def test_kustomize_builds_shards_that_the_agents_list_in_full(deployed):
     assert built["Secret"]["data"][credentials["key"]]
 
 
+def test_the_image_has_the_python_that_the_package_requires():
+    required = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["requires-python"]
+    versions = re.findall(r"python:?(3\.\d+)", (ROOT / "deploy/Dockerfile").read_text())
+    assert {f">={version}" for version in versions} == {required}
+
+
 def test_the_unit_and_the_batch_script_parse(deployed, tmp_path):
     unit = (deployed / "systemd/gradvitals.service").read_text().replace("/opt/gradvitals", sys.prefix)
     (tmp_path / "gradvitals.service").write_text(unit)
@@ -99,7 +107,7 @@ def test_the_dashboards_fit_grafanas_schema_and_a_misspelt_key_would_not(deploye
     boards = [path.read_text() for path in sorted((deployed / "grafana/dashboards").iterdir())]
     for i, board in enumerate([*boards, boards[0].replace('"gridPos"', '"gridPosition"', 1)]):
         (tmp_path / f"board{i}.ts").write_text(f"{TYPED}export const board: Plain<Board> = {board};")
-    options = "--strict", "--noEmit", "--skipLibCheck", "--target", "es2022", "--moduleResolution", "node"
+    options = "--strict", "--noEmit", "--skipLibCheck", "--moduleResolution", "bundler"
     files = sorted(path.name for path in tmp_path.glob("*.ts"))
     output = subprocess.run(
         [shutil.which("tsc"), *options, *files], cwd=tmp_path, capture_output=True, text=True
