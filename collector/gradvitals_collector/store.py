@@ -74,7 +74,8 @@ class Store:
             if not self._is_read_only:  # SQLite gives its other files this one's mode
                 os.close(os.open(self.path, os.O_RDWR | os.O_CREAT, 0o600))
             address = self.path.absolute().as_uri() + "?mode=ro" * self._is_read_only
-        database = self._connection = sqlite3.connect(address, 1, 0, None, check_same_thread=False, uri=True)
+        database = sqlite3.connect(address, timeout=1, autocommit=True, check_same_thread=False, uri=True)
+        self._connection = database
         version, owner, has_tables = (
             self._value(f"PRAGMA {name}") for name in ("user_version", "application_id", "schema_version")
         )
