@@ -43,18 +43,43 @@ def _number(title: str, expression: str, *, is_bad: bool = False) -> Any:
     return panel.thresholds(dashboard.ThresholdsConfig().mode(models.ThresholdsMode.ABSOLUTE).steps(steps))
 
 
-def _table(title: str, span: int, expression: str, value: str | None, links: dict[str, str] | None = None) -> Any:
-    options = {"excludeByName": {"Time": True, "Value": value is None}, "renameByName": {"Value": value or ""}}
+def _table(
+    title: str, span: int, expression: str, value: str | None, links: dict[str, str] | None = None, number: str = ""
+) -> Any:
+    """With `number`, rows go by falling value, and ties by that label. As text, it would put 10 before 2."""
     panel = _panel(table, title, span).with_target(query(expression).instant().format(PromQueryFormat.TABLE))
     for column, url in (links or {}).items():
         panel.override_by_name(column, [models.DynamicConfigValue("links", [{"title": "Open", "url": url}])])
-    return panel.with_transformation(models.DataTransformerConfig("organize", options=options))
+    sorting = [
+        ("convertFieldType", {"conversions": [{"targetField": number, "destinationType": "number"}]}),
+        ("sortBy", {"sort": [{"field": number}]}),  # it takes one field at a time, and keeps the order of ties
+        ("sortBy", {"sort": [{"field": "Value", "desc": True}]}),
+    ]
+    columns = {"excludeByName": {"Time": True, "Value": value is None}, "renameByName": {"Value": value or ""}}
+    for name, options in [*(sorting if number else []), ("organize", columns)]:
+        panel.with_transformation(models.DataTransformerConfig(name, options=options))
+    return panel
 
 
 def _incidents(selector: str) -> Any:
     series = f"max_over_time(gradvitals_alert_timestamp_seconds{{{selector}}}[$__range])"
     links = {"run": _TO_RUN, "page": "${__value.raw}"}
-    return _table("Incidents", 24, f"max by (run, severity, kind, message, page) ({series})", None, links)
+    return _table("Incidents", 24, f"max by (run, severity, kind, step, message, page) ({series})", None, links, "step")
+
+
+def _in_order(series: str, number: str, other: str) -> str:
+    """The series with the labels `number` and `other`, in the order of `number`.
+
+    Grafana keeps Prometheus's order in legends, and in heat maps whose rows are not named by numbers. Prometheus sorts
+    a range query by its labels as text, whatever `sort` says. So this adds a label whose name comes first, and which
+    holds the number padded with zeros.
+    """
+    padded = f'label_replace({series}, "_order", "000000$1", "{number}", "(.*)")'
+    return f'max by (_order, {number}, {other}) (label_replace({padded}, "_order", "$1", "_order", ".*(.{{7}})"))'
+
+
+def _by_rank(name: str) -> dict[str, str]:
+    return {"{{rank}} {{host}}": _in_order(f"gradvitals_{name}{{{_RUN}}}", "rank", "host")}
 
 
 def _of_run(name: str, selector: str = "") -> str:
@@ -110,7 +135,7 @@ def fleet() -> Any:
 
 def run() -> Any:
     colours = heatmap.HeatmapColorOptions().mode(HeatmapColorMode.SCHEME).scheme("Viridis").steps(64)
-    layers = f"gradvitals_layer_gradient_norm_max{{{_RUN}}}"
+    layers = _in_order(f"gradvitals_layer_gradient_norm_max{{{_RUN}}}", "order", "layer")
     panels = [
         _number("Step", _of_run("step")),
         _number("Steps a second", f"sum(rate(gradvitals_steps_total{{{_RUN}}}[5m]))"),
@@ -134,7 +159,7 @@ def run() -> Any:
         .calculate(False)
         .color(colours.scale(HeatmapColorScale.LINEAR))
         .filter_values(heatmap.FilterValueRange().le(-99))  # by default, cells at or below zero are hidden
-        .with_target(query(f"clamp(log10(max by (order, layer) ({layers})), -20, 10)", "#{{order}} {{layer}}").range()),
+        .with_target(query(f"clamp(log10({layers}), -20, 10)", "#{{order}} {{layer}}").range()),
         _table(
             "Largest gradients",
             8,
@@ -143,15 +168,14 @@ def run() -> Any:
         ),
         _table("Audit", 8, f"sort_desc(max by (field) (gradvitals_audit_findings{{{_RUN}}}))", "entries"),
         _table(
-            "Worst ranks", 8, f"sort_desc(max by (rank, host) (gradvitals_rank_steps_behind{{{_RUN}}}))", "steps behind"
-        ),
-        _lines(
-            "Ranks' own gradient norms",
+            "Worst ranks",
             8,
-            {"{{rank}} {{host}}": f"gradvitals_rank_gradient_norm{{{_RUN}}}"},
-            is_log=True,
+            f"max by (rank, host) (gradvitals_rank_steps_behind{{{_RUN}}})",
+            "steps behind",
+            number="rank",
         ),
-        _lines("Ranks unheard for", 8, {"{{rank}} {{host}}": f"gradvitals_rank_unheard_seconds{{{_RUN}}}"}, unit="s"),
+        _lines("Ranks' own gradient norms", 8, _by_rank("rank_gradient_norm"), is_log=True),
+        _lines("Ranks unheard for", 8, _by_rank("rank_unheard_seconds"), unit="s"),
         _lines("Learning rate", 8, {"largest": _of_run("learning_rate")}),
     ]
     runs = dashboard.QueryVariable("run").datasource(_SOURCE).query("label_values(gradvitals_steps_total, run)")

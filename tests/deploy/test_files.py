@@ -93,6 +93,49 @@ def test_the_unit_and_the_batch_script_parse(deployed, tmp_path):
     call("bash", "-n", deployed / "slurm/train.sbatch")
 
 
+def test_the_batch_script_asks_for_what_its_ranks_need_and_hands_it_to_them(deployed, tmp_path):
+    script = deployed / "slurm/train.sbatch"
+    header = script.read_text().partition("\nset ")[0]  # sbatch reads no option after the first command
+    asked = dict(re.findall(r"^#SBATCH --([\w-]+)=(\S+)$", header, re.MULTILINE))
+    assert {"cpus-per-task", "mem", "time"} <= asked.keys()
+    assert (asked["ntasks-per-node"], asked["open-mode"]) == ("1", "append")
+
+    for name, body in {"scontrol": "echo node-1", "srun": 'echo "$OMP_NUM_THREADS" "$@"'}.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+    (tmp_path / ".config/gradvitals").mkdir(parents=True)
+    shutil.copy(deployed / "secrets/token", tmp_path / ".config/gradvitals")
+    environment = {
+        "HOME": str(tmp_path),
+        "PATH": f"{tmp_path}:{os.defpath}",
+        "SLURM_CPUS_PER_TASK": asked["cpus-per-task"],
+        "SLURM_GPUS_ON_NODE": asked["gpus-per-node"],
+        "SLURM_JOB_ID": "7",
+        "SLURM_JOB_NAME": asked["job-name"],
+        "SLURM_JOB_NODELIST": "node-[1-2]",
+        "SLURM_JOB_NUM_NODES": asked["nodes"],
+    }
+    threads, *options = call("bash", script, env=environment).partition("torchrun")[0].split()
+    assert {f"--cpus-per-task={asked['cpus-per-task']}", "--export=ALL"} <= set(options)
+    assert 1 < int(threads) <= int(asked["cpus-per-task"]) / int(asked["gpus-per-node"])
+
+
+def test_tables_sort_ranks_and_steps_as_numbers(deployed):
+    boards = [json.loads(path.read_text()) for path in (deployed / "grafana/dashboards").iterdir()]
+    tables = [panel for board in boards for panel in board["panels"] if panel["type"] == "table"]
+    columns = [
+        (label, [(one["id"], one["options"]) for one in table["transformations"]])
+        for table in tables
+        for label in re.findall(r"\b(?:rank|step)\b", table["targets"][0]["expr"])
+    ]
+    assert {label for label, _ in columns} == {"rank", "step"}
+    for label, transformations in columns:
+        assert transformations[:2] == [
+            ("convertFieldType", {"conversions": [{"targetField": label, "destinationType": "number"}]}),
+            ("sortBy", {"sort": [{"field": label}]}),
+        ]
+
+
 TYPED = """
 import type { Dashboard, AnnotationQuery } from "@grafana/schema";
 // JSON has strings where the schema has enums.

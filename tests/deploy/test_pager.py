@@ -101,6 +101,21 @@ def sent(stack, run):
     return [(path, body) for path, body in stack.received if body["commonLabels"].get("run") == run]
 
 
+def publish_with_own_norm(agent, gradients):
+    """Otherwise only a rank under DDP reports the norm of its own gradient."""
+    stream = agent._stream
+    stream.submit = lambda facts, finish, submit=stream.submit: submit(
+        facts, lambda: dataclasses.replace(finish(), evidence=Evidence([1.0]))
+    )
+    agent.publish(0, gradients)
+
+
+def series_of(stack, expression, run):
+    for variable, value in {"$run": run, "$__range": "1h", "$__rate_interval": "1m"}.items():
+        expression = expression.replace(variable, value)
+    return stack.ask("query_range", query=expression, start=time.time() - 60, end=time.time(), step=1)["result"]
+
+
 def test_a_fault_pages_once_with_its_sentence_and_a_healthy_run_sends_nothing(stack):
     torch.manual_seed(0)
     fault = FAULTS["deep_in_forward"]
@@ -140,17 +155,8 @@ def test_every_query_of_grafana_runs_on_a_demo_and_every_panel_has_data(stack, d
     assert demo("non_finite", stack.collector.endpoint) == 0
     [run] = [one["run"] for one in json.loads(stack.collector.get("/api/runs")) if one["run"].startswith("demo-")]
     live = [gradvitals.Agent("live", rank, 2, **stack.connection) for rank in range(2)]
-    for agent in live:  # what only a run of several live ranks has
-        stream = agent._stream
-        stream.submit = lambda facts, finish, submit=stream.submit: submit(
-            facts, lambda: dataclasses.replace(finish(), evidence=Evidence([1.0]))
-        )
-        agent.publish(0, {"w": np.ones(1)})
-
-    def has_data(expression, name):
-        for variable, value in {"$run": name, "$__range": "1h", "$__rate_interval": "1m"}.items():
-            expression = expression.replace(variable, value)
-        return stack.ask("query_range", query=expression, start=time.time() - 60, end=time.time(), step=1)["result"]
+    for agent in live:
+        publish_with_own_norm(agent, {"w": np.ones(1)})
 
     boards = [json.loads(path.read_text()) for path in (deployed / "grafana/dashboards").iterdir()]
     queries = [target["expr"] for board in boards for panel in board["panels"] for target in panel["targets"]]
@@ -159,7 +165,7 @@ def test_every_query_of_grafana_runs_on_a_demo_and_every_panel_has_data(stack, d
     for expression in queries:
         name = "live" if re.search("rank_(gradient|unheard)", expression) else run
         print(expression)  # for a timeout
-        eventually(functools.partial(has_data, expression, name), 20)
+        eventually(functools.partial(series_of, stack, expression, name), 20)
     assert run in stack.ask("label/run/values", **{"match[]": "gradvitals_steps_total"})
     for agent in live:
         agent.close()
@@ -176,3 +182,24 @@ def test_every_query_of_grafana_runs_on_a_demo_and_every_panel_has_data(stack, d
         if found["metric"].get("run") == run
     }
     assert {title for title in firing if "Audit" not in title} == {"GradvitalsNonFinite"}
+
+
+def test_more_than_ten_layers_and_ranks_come_in_their_own_order(stack, deployed):
+    layers, ranks = ["wte", *(f"h.{i}" for i in range(12)), "head"], range(12)
+    panels = json.loads((deployed / "grafana/dashboards/run.json").read_text())["panels"]
+
+    def shown(panel, label, count):
+        """Grafana draws series in the order in which Prometheus returns them."""
+        [target] = panel["targets"]
+        assert f"{{{{{label}}}}}" in target["legendFormat"]
+        eventually(lambda: len(series_of(stack, target["expr"], "wide")) == count)
+        return [one["metric"][label] for one in series_of(stack, target["expr"], "wide")]
+
+    with ExitStack() as agents:
+        for rank in ranks:
+            agent = agents.enter_context(gradvitals.Agent("wide", rank, len(ranks), **stack.connection))
+            publish_with_own_norm(agent, {f"{layer}.weight": np.ones(1) for layer in layers})
+        [heat_map] = [panel for panel in panels if panel["type"] == "heatmap"]
+        assert shown(heat_map, "layer", len(layers)) == layers
+        of_ranks = [panel for panel in panels if "{{rank}}" in panel["targets"][0]["legendFormat"]]
+        assert [shown(panel, "rank", len(ranks)) for panel in of_ranks] == [list(map(str, ranks))] * 2
