@@ -21,14 +21,14 @@ class Example:
 
 @dataclass(frozen=True)
 class Alert:
-    """It fires for each series that `expression` returns."""
+    """It fires for each series that `expression` returns. One that Prometheus does not evaluate has no example."""
 
     name: str
     group: str
     expression: str
     summary: str
     advice: str
-    example: Example
+    example: Example | None
     labels: dict[str, str] = field(default_factory=dict)
     wait: str = "0s"
 
@@ -210,4 +210,19 @@ ALERTS = (
         {"severity": "warning"},
         "5m",
     ),
+)
+
+# Prometheus cannot report its own outage, so only Grafana has this rule. It fires when the query fails.
+# The wait must end well before Alertmanager takes Prometheus's alerts for resolved, after 3 to 4 minutes.
+PROMETHEUS_DOWN = Alert(
+    "GradvitalsPrometheusDown",
+    "prometheus",
+    "vector(1)",
+    "No run's incidents can notify anyone: Grafana cannot query Prometheus.",
+    "Start Prometheus again, and the incidents that it has missed will fire. Until then, watch the collector's page. "
+    "If Prometheus is running, repair Grafana's data source or stop Grafana. Silencing this alert is not enough, "
+    "since it holds back the others for as long as it fires.",
+    None,
+    {"severity": "critical"},
+    "1m",
 )

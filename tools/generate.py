@@ -11,13 +11,17 @@ from grafana_foundation_sdk.builders import alerting, expr
 from grafana_foundation_sdk.models.alerting import RelativeTimeRange
 
 import dashboards
-from alerts import ALERTS, Alert
+from alerts import ALERTS, PROMETHEUS_DOWN, Alert
 from gradvitals_collector.families import FAMILIES
 from gradvitals_collector.metrics import OF_THE_COLLECTOR
 
 ROOT = Path(__file__).parents[1]
 _HEADER = "# Made by tools/generate.py in the gradvitals repository, from the list of alerts in tools/alerts.py.\n"
 _GROUPS = {alert.group: [one for one in ALERTS if one.group == alert.group] for alert in ALERTS}
+_ALL_GROUPS = _GROUPS | {PROMETHEUS_DOWN.group: [PROMETHEUS_DOWN]}
+# The SDK builds a rule for Grafana's HTTP API. A provisioning file lacks some keys, and spells others differently.
+_API_KEYS = "folderUID", "orgID", "ruleGroup"
+_FILE_KEYS = {"keep_firing_for": "keepFiringFor", "missingSeriesEvalsToResolve": "missing_series_evals_to_resolve"}
 
 
 def _yaml(document: object) -> str:
@@ -63,19 +67,28 @@ def _rule_case(alert: Alert) -> dict[str, Any]:
 
 def _grafana_rule(alert: Alert) -> dict[str, Any]:
     series = alerting.Query("A").datasource_uid(dashboards.SOURCE_UID).relative_time_range(RelativeTimeRange(900, 0))
-    every = expr.TypeMath().expression("is_number($A)").ref_id("B")  # the query has chosen, whatever the values
     rule = alerting.Rule(alert.name).uid(alert.name.removeprefix("Gradvitals").lower()).condition("B")
+    if alert is PROMETHEUS_DOWN:
+        # It goes on inhibiting until a restarted Prometheus has sent its alerts again, which can take a minute.
+        condition, keep_firing = "$A != 1", "2m"
+        rule.no_data_state("Alerting").exec_err_state("Alerting")
+    else:
+        # The query has chosen, whatever the values. An alert holds through an outage, and for a minute more, since
+        # a restarted Prometheus answers before it has scraped every collector.
+        condition, keep_firing = "is_number($A)", "1m"
+        rule.no_data_state("OK").exec_err_state("KeepLast").missing_series_evals_to_resolve(6)
     rule.with_query(series.model(dashboards.query(alert.expression).instant()))
-    rule.with_query(alerting.Query("B").datasource_uid("__expr__").model(every))
-    rule.for_val(alert.wait).no_data_state("OK").exec_err_state("Error")
-    built = dashboards.plain(rule.labels(alert.labels).annotations(_annotations(alert)))
-    return {key: value for key, value in built.items() if key not in ("folderUID", "orgID", "ruleGroup")}  # the API's
+    test = expr.TypeMath().expression(condition).ref_id("B")
+    rule.with_query(alerting.Query("B").datasource_uid("__expr__").model(test))
+    rule.for_val(alert.wait).keep_firing_for(keep_firing).labels(alert.labels).annotations(_annotations(alert))
+    built = dashboards.plain(rule)
+    return {_FILE_KEYS.get(key, key): value for key, value in built.items() if key not in _API_KEYS}
 
 
 def _grafana_rules() -> dict[str, Any]:
     groups = [
         {"orgId": 1, "name": name, "folder": "gradvitals", "interval": "10s", "rules": list(map(_grafana_rule, own))}
-        for name, own in _GROUPS.items()
+        for name, own in _ALL_GROUPS.items()
     ]
     return {"apiVersion": 1, "groups": groups}
 
@@ -87,9 +100,10 @@ def _runbook() -> str:
         "mean that the weights are good.",
         "audit": "## The audit\n\nThese state facts, have the severity `audit`, and notify nobody.",
         "collector": "## The collector",
+        "prometheus": "## Prometheus",
     }
     parts = ["# Runbook"]
-    for name, own in _GROUPS.items():
+    for name, own in _ALL_GROUPS.items():
         parts += [titles[name], *(f"### {alert.name}\n\n{textwrap.fill(alert.advice, 120)}" for alert in own)]
     return "\n\n".join(parts) + "\n"
 

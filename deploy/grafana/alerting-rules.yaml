@@ -29,7 +29,7 @@ groups:
         type: math
         refId: B
       refId: B
-    execErrState: Error
+    execErrState: KeepLast
     for: 0s
     noDataState: OK
     title: GradvitalsNonFinite
@@ -38,7 +38,9 @@ groups:
       link: '{{ $labels.page }}'
       runbook: 'If the update was applied, the weights are spoiled: stop the job, and resume from a checkpoint at or before
         the last clean step. Look at the named module and batch first. If one host is named again and again, take it out.'
+    keepFiringFor: 1m
     labels: {}
+    missing_series_evals_to_resolve: 6
     uid: nonfinite
   - condition: B
     data:
@@ -63,7 +65,7 @@ groups:
         type: math
         refId: B
       refId: B
-    execErrState: Error
+    execErrState: KeepLast
     for: 0s
     noDataState: OK
     title: GradvitalsLossScaleCollapse
@@ -72,7 +74,9 @@ groups:
       link: '{{ $labels.page }}'
       runbook: 'Every update is being skipped, so the job only burns time. Stop it. The overflow does not depend on the scale:
         run the named module in bfloat16 or float32.'
+    keepFiringFor: 1m
     labels: {}
+    missing_series_evals_to_resolve: 6
     uid: lossscalecollapse
   - condition: B
     data:
@@ -97,7 +101,7 @@ groups:
         type: math
         refId: B
       refId: B
-    execErrState: Error
+    execErrState: KeepLast
     for: 0s
     noDataState: OK
     title: GradvitalsLossSpike
@@ -106,7 +110,9 @@ groups:
       link: '{{ $labels.page }}'
       runbook: See on the page whether the loss is coming back. If not, resume from before the first bad step, with those
         batches skipped or a lower learning rate.
+    keepFiringFor: 1m
     labels: {}
+    missing_series_evals_to_resolve: 6
     uid: lossspike
   - condition: B
     data:
@@ -131,7 +137,7 @@ groups:
         type: math
         refId: B
       refId: B
-    execErrState: Error
+    execErrState: KeepLast
     for: 0s
     noDataState: OK
     title: GradvitalsExplodingGradients
@@ -140,7 +146,9 @@ groups:
       link: '{{ $labels.page }}'
       runbook: 'If it is critical, the loss has followed: resume from before the first bad step. Otherwise check that clipping
         is on, and look in the heat map for the layer that grew first.'
+    keepFiringFor: 1m
     labels: {}
+    missing_series_evals_to_resolve: 6
     uid: explodinggradients
   - condition: B
     data:
@@ -165,7 +173,7 @@ groups:
         type: math
         refId: B
       refId: B
-    execErrState: Error
+    execErrState: KeepLast
     for: 0s
     noDataState: OK
     title: GradvitalsNoProgress
@@ -173,7 +181,9 @@ groups:
       summary: '{{ $labels.message }}'
       link: '{{ $labels.page }}'
       runbook: Try to overfit one batch. Check the learning rate, the sign of the loss, and that the labels go with the inputs.
+    keepFiringFor: 1m
     labels: {}
+    missing_series_evals_to_resolve: 6
     uid: noprogress
   - condition: B
     data:
@@ -198,7 +208,7 @@ groups:
         type: math
         refId: B
       refId: B
-    execErrState: Error
+    execErrState: KeepLast
     for: 0s
     noDataState: OK
     title: GradvitalsVanishingGradients
@@ -207,7 +217,9 @@ groups:
       link: '{{ $labels.page }}'
       runbook: The named layers are not learning. Check their initialisation, and the residual connections and normalisation
         after them.
+    keepFiringFor: 1m
     labels: {}
+    missing_series_evals_to_resolve: 6
     uid: vanishinggradients
   - condition: B
     data:
@@ -232,7 +244,7 @@ groups:
         type: math
         refId: B
       refId: B
-    execErrState: Error
+    execErrState: KeepLast
     for: 0s
     noDataState: OK
     title: GradvitalsMissingGradients
@@ -241,7 +253,9 @@ groups:
       link: '{{ $labels.page }}'
       runbook: Look for a `detach` or `no_grad` between the named parameters and the loss. If they are unused on purpose,
         freeze them.
+    keepFiringFor: 1m
     labels: {}
+    missing_series_evals_to_resolve: 6
     uid: missinggradients
   - condition: B
     data:
@@ -266,7 +280,7 @@ groups:
         type: math
         refId: B
       refId: B
-    execErrState: Error
+    execErrState: KeepLast
     for: 0s
     noDataState: OK
     title: GradvitalsZeroGradients
@@ -274,7 +288,9 @@ groups:
       summary: '{{ $labels.message }}'
       link: '{{ $labels.page }}'
       runbook: Look for a mask, clamp, rounding or zero weight between the named parameters and the loss.
+    keepFiringFor: 1m
     labels: {}
+    missing_series_evals_to_resolve: 6
     uid: zerogradients
   - condition: B
     data:
@@ -299,7 +315,7 @@ groups:
         type: math
         refId: B
       refId: B
-    execErrState: Error
+    execErrState: KeepLast
     for: 0s
     noDataState: OK
     title: GradvitalsSaturation
@@ -308,7 +324,9 @@ groups:
       link: '{{ $labels.page }}'
       runbook: Scale down what goes into the named module, or normalise it. Near the float16 limit, move it to bfloat16 before
         it overflows.
+    keepFiringFor: 1m
     labels: {}
+    missing_series_evals_to_resolve: 6
     uid: saturation
   - condition: B
     data:
@@ -333,7 +351,7 @@ groups:
         type: math
         refId: B
       refId: B
-    execErrState: Error
+    execErrState: KeepLast
     for: 0s
     noDataState: OK
     title: GradvitalsDeadUnits
@@ -342,7 +360,9 @@ groups:
       link: '{{ $labels.page }}'
       runbook: Dead units do not come back. Resume from before the first bad step with a lower learning rate, or use a leaky
         activation.
+    keepFiringFor: 1m
     labels: {}
+    missing_series_evals_to_resolve: 6
     uid: deadunits
   - condition: B
     data:
@@ -367,7 +387,7 @@ groups:
         type: math
         refId: B
       refId: B
-    execErrState: Error
+    execErrState: KeepLast
     for: 0s
     noDataState: OK
     title: GradvitalsStaleGradients
@@ -376,7 +396,9 @@ groups:
       link: '{{ $labels.page }}'
       runbook: Gradients from earlier steps are being applied again. Make every path through the loop call `zero_grad`, and
         restart.
+    keepFiringFor: 1m
     labels: {}
+    missing_series_evals_to_resolve: 6
     uid: stalegradients
   - condition: B
     data:
@@ -401,7 +423,7 @@ groups:
         type: math
         refId: B
       refId: B
-    execErrState: Error
+    execErrState: KeepLast
     for: 0s
     noDataState: OK
     title: GradvitalsNotOptimized
@@ -409,7 +431,9 @@ groups:
       summary: '{{ $labels.message }}'
       link: '{{ $labels.page }}'
       runbook: Build the optimizer after the last change to the model, and check its groups and their rates.
+    keepFiringFor: 1m
     labels: {}
+    missing_series_evals_to_resolve: 6
     uid: notoptimized
   - condition: B
     data:
@@ -434,7 +458,7 @@ groups:
         type: math
         refId: B
       refId: B
-    execErrState: Error
+    execErrState: KeepLast
     for: 0s
     noDataState: OK
     title: GradvitalsReplicaMismatch
@@ -443,7 +467,9 @@ groups:
       link: '{{ $labels.page }}'
       runbook: The ranks are training different models, and a checkpoint holds only one. Stop the job. Look for a call of
         `.module`, or a clip or skip that only some ranks make.
+    keepFiringFor: 1m
     labels: {}
+    missing_series_evals_to_resolve: 6
     uid: replicamismatch
   - condition: B
     data:
@@ -468,7 +494,7 @@ groups:
         type: math
         refId: B
       refId: B
-    execErrState: Error
+    execErrState: KeepLast
     for: 0s
     noDataState: OK
     title: GradvitalsTensorConflict
@@ -476,7 +502,9 @@ groups:
       summary: '{{ $labels.message }}'
       link: '{{ $labels.page }}'
       runbook: If the parameter is split on purpose, pass `sharded=`. Otherwise find what changed its shape, dtype or tie.
+    keepFiringFor: 1m
     labels: {}
+    missing_series_evals_to_resolve: 6
     uid: tensorconflict
   - condition: B
     data:
@@ -501,7 +529,7 @@ groups:
         type: math
         refId: B
       refId: B
-    execErrState: Error
+    execErrState: KeepLast
     for: 0s
     noDataState: OK
     title: GradvitalsIdentityMismatch
@@ -509,7 +537,9 @@ groups:
       summary: '{{ $labels.message }}'
       link: '{{ $labels.page }}'
       runbook: Check that the named ranks have the same script and environment, and that two launches do not share a run name.
+    keepFiringFor: 1m
     labels: {}
+    missing_series_evals_to_resolve: 6
     uid: identitymismatch
   - condition: B
     data:
@@ -534,7 +564,7 @@ groups:
         type: math
         refId: B
       refId: B
-    execErrState: Error
+    execErrState: KeepLast
     for: 0s
     noDataState: OK
     title: GradvitalsSuspectRank
@@ -542,7 +572,9 @@ groups:
       summary: '{{ $labels.message }}'
       link: '{{ $labels.page }}'
       runbook: Check the named rank's data. If the trouble stays with its host after a restart, test the host.
+    keepFiringFor: 1m
     labels: {}
+    missing_series_evals_to_resolve: 6
     uid: suspectrank
   - condition: B
     data:
@@ -567,7 +599,7 @@ groups:
         type: math
         refId: B
       refId: B
-    execErrState: Error
+    execErrState: KeepLast
     for: 0s
     noDataState: OK
     title: GradvitalsRankSilent
@@ -576,7 +608,9 @@ groups:
       link: '{{ $labels.page }}'
       runbook: 'Read the named rank''s log and the scheduler''s, and look for an out-of-memory kill on its host. Its peers
         may be hanging and holding their machines: cancel the job and resume.'
+    keepFiringFor: 1m
     labels: {}
+    missing_series_evals_to_resolve: 6
     uid: ranksilent
   - condition: B
     data:
@@ -601,7 +635,7 @@ groups:
         type: math
         refId: B
       refId: B
-    execErrState: Error
+    execErrState: KeepLast
     for: 0s
     noDataState: OK
     title: GradvitalsRunStalled
@@ -610,7 +644,9 @@ groups:
       link: '{{ $labels.page }}'
       runbook: Take a stack of the rank that is somewhere else than its peers, with `py-spy dump`. Check the data source and
         the interconnect, and then restart from the last checkpoint.
+    keepFiringFor: 1m
     labels: {}
+    missing_series_evals_to_resolve: 6
     uid: runstalled
   - condition: B
     data:
@@ -635,7 +671,7 @@ groups:
         type: math
         refId: B
       refId: B
-    execErrState: Error
+    execErrState: KeepLast
     for: 0s
     noDataState: OK
     title: GradvitalsMonitoringGap
@@ -643,7 +679,9 @@ groups:
       summary: '{{ $labels.message }}'
       link: '{{ $labels.page }}'
       runbook: Training is unharmed, but part of it went unchecked. The rank's log or the collector's says why.
+    keepFiringFor: 1m
     labels: {}
+    missing_series_evals_to_resolve: 6
     uid: monitoringgap
 - orgId: 1
   name: audit
@@ -672,16 +710,18 @@ groups:
         type: math
         refId: B
       refId: B
-    execErrState: Error
+    execErrState: KeepLast
     for: 0s
     noDataState: OK
     title: GradvitalsAuditMissingGradients
     annotations:
       summary: The audit of {{ $labels.run }} lists missing_gradients.
       runbook: A resting expert is normal. If it lasts, GradvitalsMissingGradients follows.
+    keepFiringFor: 1m
     labels:
       severity: audit
       audit: missing_gradients
+    missing_series_evals_to_resolve: 6
     uid: auditmissinggradients
   - condition: B
     data:
@@ -705,16 +745,18 @@ groups:
         type: math
         refId: B
       refId: B
-    execErrState: Error
+    execErrState: KeepLast
     for: 0s
     noDataState: OK
     title: GradvitalsAuditZeroGradients
     annotations:
       summary: The audit of {{ $labels.run }} lists zero_gradients.
       runbook: LoRA's first step is normal. If it lasts, GradvitalsZeroGradients follows.
+    keepFiringFor: 1m
     labels:
       severity: audit
       audit: zero_gradients
+    missing_series_evals_to_resolve: 6
     uid: auditzerogradients
   - condition: B
     data:
@@ -738,16 +780,18 @@ groups:
         type: math
         refId: B
       refId: B
-    execErrState: Error
+    execErrState: KeepLast
     for: 0s
     noDataState: OK
     title: GradvitalsAuditNonFiniteGradients
     annotations:
       summary: The audit of {{ $labels.run }} lists non_finite_gradients.
       runbook: A step that a loss scaler skips is normal. Otherwise see GradvitalsNonFinite.
+    keepFiringFor: 1m
     labels:
       severity: audit
       audit: non_finite_gradients
+    missing_series_evals_to_resolve: 6
     uid: auditnonfinitegradients
   - condition: B
     data:
@@ -771,16 +815,18 @@ groups:
         type: math
         refId: B
       refId: B
-    execErrState: Error
+    execErrState: KeepLast
     for: 0s
     noDataState: OK
     title: GradvitalsAuditTensorConflicts
     annotations:
       summary: The audit of {{ $labels.run }} lists tensor_conflicts.
       runbook: The figures of those parameters are unknown. See GradvitalsTensorConflict.
+    keepFiringFor: 1m
     labels:
       severity: audit
       audit: tensor_conflicts
+    missing_series_evals_to_resolve: 6
     uid: audittensorconflicts
   - condition: B
     data:
@@ -804,16 +850,18 @@ groups:
         type: math
         refId: B
       refId: B
-    execErrState: Error
+    execErrState: KeepLast
     for: 0s
     noDataState: OK
     title: GradvitalsAuditGradientConflicts
     annotations:
       summary: The audit of {{ $labels.run }} lists gradient_conflicts.
       runbook: The global norm is unknown meanwhile. See GradvitalsReplicaMismatch.
+    keepFiringFor: 1m
     labels:
       severity: audit
       audit: gradient_conflicts
+    missing_series_evals_to_resolve: 6
     uid: auditgradientconflicts
   - condition: B
     data:
@@ -837,16 +885,18 @@ groups:
         type: math
         refId: B
       refId: B
-    execErrState: Error
+    execErrState: KeepLast
     for: 0s
     noDataState: OK
     title: GradvitalsAuditIdentityMismatches
     annotations:
       summary: The audit of {{ $labels.run }} lists identity_mismatches.
       runbook: See GradvitalsIdentityMismatch.
+    keepFiringFor: 1m
     labels:
       severity: audit
       audit: identity_mismatches
+    missing_series_evals_to_resolve: 6
     uid: auditidentitymismatches
   - condition: B
     data:
@@ -870,16 +920,18 @@ groups:
         type: math
         refId: B
       refId: B
-    execErrState: Error
+    execErrState: KeepLast
     for: 0s
     noDataState: OK
     title: GradvitalsAuditFirstNonFiniteStep
     annotations:
       summary: The audit of {{ $labels.run }} lists first_non_finite_step.
       runbook: It stays until the run is restarted. Trust no checkpoint from after that step.
+    keepFiringFor: 1m
     labels:
       severity: audit
       audit: first_non_finite_step
+    missing_series_evals_to_resolve: 6
     uid: auditfirstnonfinitestep
   - condition: B
     data:
@@ -903,16 +955,18 @@ groups:
         type: math
         refId: B
       refId: B
-    execErrState: Error
+    execErrState: KeepLast
     for: 0s
     noDataState: OK
     title: GradvitalsAuditSaturatingActivations
     annotations:
       summary: The audit of {{ $labels.run }} lists saturating_activations.
       runbook: A confident last layer is normal. Otherwise GradvitalsSaturation follows.
+    keepFiringFor: 1m
     labels:
       severity: audit
       audit: saturating_activations
+    missing_series_evals_to_resolve: 6
     uid: auditsaturatingactivations
 - orgId: 1
   name: collector
@@ -941,7 +995,7 @@ groups:
         type: math
         refId: B
       refId: B
-    execErrState: Error
+    execErrState: KeepLast
     for: 3m
     noDataState: OK
     title: GradvitalsCollectorDown
@@ -949,8 +1003,10 @@ groups:
       summary: 'No run is being watched: Prometheus cannot scrape the collector {{ $labels.instance }}'
       runbook: Start it again on the same state folder, and the agents will send what they hold. If it is running, check the
         read credential and the target's page in Prometheus.
+    keepFiringFor: 1m
     labels:
       severity: critical
+    missing_series_evals_to_resolve: 6
     uid: collectordown
   - condition: B
     data:
@@ -974,15 +1030,17 @@ groups:
         type: math
         refId: B
       refId: B
-    execErrState: Error
+    execErrState: KeepLast
     for: 5m
     noDataState: OK
     title: GradvitalsShardMissing
     annotations:
       summary: A collector has gone from Prometheus's targets, so its runs are not being watched.
       runbook: Look for a pod that is pending or deleted. After a planned removal, silence this for an hour.
+    keepFiringFor: 1m
     labels:
       severity: critical
+    missing_series_evals_to_resolve: 6
     uid: shardmissing
   - condition: B
     data:
@@ -1006,15 +1064,17 @@ groups:
         type: math
         refId: B
       refId: B
-    execErrState: Error
+    execErrState: KeepLast
     for: 0s
     noDataState: OK
     title: GradvitalsStoreFailing
     annotations:
       summary: The store of the collector {{ $labels.instance }} cannot be written, or was found damaged.
       runbook: 'The collector''s log says which. Free some of its disk: it goes on by itself. Do not restart it meanwhile.'
+    keepFiringFor: 1m
     labels:
       severity: warning
+    missing_series_evals_to_resolve: 6
     uid: storefailing
   - condition: B
     data:
@@ -1038,13 +1098,55 @@ groups:
         type: math
         refId: B
       refId: B
-    execErrState: Error
+    execErrState: KeepLast
     for: 5m
     noDataState: OK
     title: GradvitalsCollectorNearlyFull
     annotations:
       summary: The collector {{ $labels.instance }} will soon refuse ranks.
       runbook: Raise its limit on open files, or add a shard.
+    keepFiringFor: 1m
     labels:
       severity: warning
+    missing_series_evals_to_resolve: 6
     uid: collectornearlyfull
+- orgId: 1
+  name: prometheus
+  folder: gradvitals
+  interval: 10s
+  rules:
+  - condition: B
+    data:
+    - datasourceUid: gradvitals-prometheus
+      model:
+        expr: vector(1)
+        datasource:
+          type: prometheus
+          uid: gradvitals-prometheus
+        instant: true
+        legendFormat: ''
+        range: false
+        refId: A
+      refId: A
+      relativeTimeRange:
+        from: 900
+        to: 0
+    - datasourceUid: __expr__
+      model:
+        expression: $A != 1
+        type: math
+        refId: B
+      refId: B
+    execErrState: Alerting
+    for: 1m
+    noDataState: Alerting
+    title: GradvitalsPrometheusDown
+    annotations:
+      summary: 'No run''s incidents can notify anyone: Grafana cannot query Prometheus.'
+      runbook: Start Prometheus again, and the incidents that it has missed will fire. Until then, watch the collector's page.
+        If Prometheus is running, repair Grafana's data source or stop Grafana. Silencing this alert is not enough, since
+        it holds back the others for as long as it fires.
+    keepFiringFor: 2m
+    labels:
+      severity: critical
+    uid: prometheusdown

@@ -33,10 +33,37 @@ def test_every_rule_passes_its_case_and_has_a_runbook_entry_and_a_twin_in_grafan
         [rule for group in yaml.safe_load((deployed / name).read_text())["groups"] for rule in group["rules"]]
         for name in ("prometheus/rules.yml", "grafana/alerting-rules.yaml")
     )
+    outage = twins.pop()
+    assert outage["title"] == "GradvitalsPrometheusDown"
+    assert f"### {outage['title']}\n" in (deployed / "runbook.md").read_text()
     assert all(any(f'kind="{kind}"' in rule["expr"] for rule in rules) for kind in Kind)
     assert all(f"### {rule['alert']}\n" in (deployed / "runbook.md").read_text() for rule in rules)
     assert [rule["expr"] for rule in rules] == [twin["data"][0]["model"]["expr"] for twin in twins]
     assert len({twin["uid"] for twin in twins if len(twin["uid"]) <= 40}) == len(rules)
+
+
+@pytest.mark.parametrize("notifier", ["prometheus", "grafana"])
+def test_a_failed_query_fires_one_rule_of_grafana_which_is_not_muted_and_the_others_hold(deployed, notifier):
+    groups = yaml.safe_load((deployed / "grafana/alerting-rules.yaml").read_text())["groups"]
+    rules = [rule for group in groups for rule in group["rules"]]
+    [outage] = [rule for rule in rules if rule["execErrState"] != "KeepLast"]
+    assert (outage["execErrState"], outage["labels"]) == ("Alerting", {"severity": "critical"})
+    others = [rule for rule in rules if rule is not outage]
+    assert {(rule["keepFiringFor"], rule["missing_series_evals_to_resolve"]) for rule in others} == {("1m", 6)}
+
+    [policy] = yaml.safe_load((deployed / f"notifier/{notifier}/grafana-policy.yaml").read_text())["policies"]
+
+    def route_of(rule):
+        """The first route that matches, with what it inherits."""
+        labels = {"alertname": rule["title"], "grafana_folder": "gradvitals"}
+        for route in policy.get("routes", []):
+            if all(sign == "=" and labels[name] == value for name, sign, value in route["object_matchers"]):
+                return policy | route
+        return policy
+
+    assert "mute_time_intervals" not in route_of(outage)
+    assert (route_of(outage)["receiver"], route_of(outage)["repeat_interval"]) == ("alertmanager", "1m")
+    assert {"mute_time_intervals" in route_of(rule) for rule in others} == {notifier == "prometheus"}
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,9 @@ import subprocess
 import threading
 import time
 import urllib.parse
+import urllib.request
 from contextlib import ExitStack
+from datetime import UTC, datetime
 from types import SimpleNamespace
 
 import numpy as np
@@ -55,6 +57,7 @@ def stack(deployed, tmp_path_factory):
         def start(name, *options):
             process = resources.enter_context(subprocess.Popen([program(name), *options], cwd=folder))
             resources.callback(process.kill)
+            return process
 
         def ask(path, **query):
             try:
@@ -77,14 +80,17 @@ def stack(deployed, tmp_path_factory):
         copy("alertmanager/alertmanager.yml", waits | {"replace-me.invalid": f"127.0.0.1:{hook.server_port}"})
         options = "--config.file=alertmanager.yml", "--storage.path=alerts", "--cluster.listen-address="
         start("prometheus-alertmanager", *options, f"--web.listen-address={alertmanager}")
-        options = "--config.file=prometheus.yml", "--storage.tsdb.path=data", "--rules.alert.resend-delay=1s"
-        start("prometheus", *options, f"--web.listen-address={prometheus}")
-        eventually(lambda: ask("query", query="up == 1")["result"])
-        eventually(lambda: ask("alertmanagers").get("activeAlertmanagers"))
-        connection = {"endpoint": collector.endpoint, "token": token}
-        yield SimpleNamespace(
-            collector=collector, connection=connection, ask=ask, received=hook.received, alertmanager=alertmanager
-        )
+        stack = SimpleNamespace(collector=collector, ask=ask, received=hook.received, alertmanager=alertmanager)
+
+        def start_prometheus():
+            options = "--config.file=prometheus.yml", "--storage.tsdb.path=data", "--rules.alert.resend-delay=1s"
+            stack.prometheus = start("prometheus", *options, f"--web.listen-address={prometheus}")
+            eventually(lambda: ask("query", query="up == 1")["result"])
+            eventually(lambda: ask("alertmanagers").get("activeAlertmanagers"))
+
+        start_prometheus()
+        stack.start_prometheus, stack.connection = start_prometheus, {"endpoint": collector.endpoint, "token": token}
+        yield stack
 
 
 def _one_second(found):
@@ -203,3 +209,49 @@ def test_more_than_ten_layers_and_ranks_come_in_their_own_order(stack, deployed)
         assert shown(heat_map, "layer", len(layers)) == layers
         of_ranks = [panel for panel in panels if "{{rank}}" in panel["targets"][0]["legendFormat"]]
         assert [shown(panel, "rank", len(ranks)) for panel in of_ranks] == [list(map(str, ranks))] * 2
+
+
+def test_an_outage_of_prometheus_pages_once_and_an_open_incident_neither_resolves_nor_pages_again(stack, deployed):
+    groups = yaml.safe_load((deployed / "grafana/alerting-rules.yaml").read_text())["groups"]
+    [outage] = [rule for group in groups for rule in group["rules"] if rule["execErrState"] == "Alerting"]
+    alerts_url = f"http://{stack.alertmanager}/api/v2/alerts"
+
+    def post_as_grafana(name, labels, **fields):
+        labels = {"alertname": name, "grafana_folder": "gradvitals", **labels}
+        body = json.dumps([{"labels": labels, **fields}]).encode()
+        urllib.request.urlopen(urllib.request.Request(alerts_url, body, {"Content-Type": "application/json"})).close()
+
+    def is_held(run):
+        return any(one["labels"].get("run") == run for one in json.loads(get(alerts_url)) if "kind" in one["labels"])
+
+    def notices(**labels):
+        return [
+            (path, body["status"]) for path, body in stack.received if labels.items() <= body["groupLabels"].items()
+        ]
+
+    def fail(run):
+        with gradvitals.Agent(run, **stack.connection) as agent:
+            agent.publish(0, {"w": np.array([np.nan])})
+
+    [answer] = stack.ask("query", query=outage["data"][0]["model"]["expr"])["result"]
+    assert outage["data"][1]["model"]["expression"] == f"$A != {answer['value'][1]}"
+    fail("before")
+    eventually(lambda: notices(run="before"))
+
+    stack.prometheus.kill()
+    stack.prometheus.wait()
+    post_as_grafana(outage["title"], outage["labels"])
+    fail("meanwhile")
+    eventually(lambda: not is_held("before"))
+    # Grafana's own alerts are not held back. By this one's wait, Alertmanager has dealt with the expired alert.
+    post_as_grafana("GradvitalsNoProgress", {"severity": "warning", "run": "of grafana"})
+    eventually(lambda: notices(run="of grafana"))
+
+    stack.start_prometheus()
+    eventually(lambda: is_held("before"))
+    post_as_grafana(outage["title"], outage["labels"], endsAt=datetime.now(UTC).isoformat())
+    eventually(lambda: notices(run="meanwhile"))
+    fail("after")  # whatever else was due has come by its page
+    eventually(lambda: notices(run="after"))
+    assert [notices(run=run) for run in ("before", "meanwhile", "after")] == [[("/pager", "firing")]] * 3
+    assert notices(alertname=outage["title"]) == [("/pager", "firing"), ("/pager", "resolved")]

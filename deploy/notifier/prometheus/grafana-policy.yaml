@@ -1,4 +1,4 @@
-# Prometheus notifies. Grafana's rules still show their state, but are always muted.
+# Prometheus notifies. Grafana's rules still show their state, but are all muted except the one for its outage.
 apiVersion: 1
 muteTimes:
   - orgId: 1
@@ -9,5 +9,10 @@ policies:
   - orgId: 1
     receiver: alertmanager
     routes:
+      - object_matchers: [[alertname, "=", GradvitalsPrometheusDown]]
+        group_by: ["..."]
+        group_wait: 1s
+        group_interval: 10s
+        repeat_interval: 1m # or Alertmanager would take the alert for resolved
       - object_matchers: [[grafana_folder, "=", gradvitals]]
         mute_time_intervals: [always]
