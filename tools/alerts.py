@@ -213,15 +213,13 @@ ALERTS = (
 )
 
 # Prometheus cannot report its own outage, so only Grafana has this rule. It fires when the query fails.
-# The wait must end well before Alertmanager takes Prometheus's alerts for resolved, after 3 to 4 minutes.
 PROMETHEUS_DOWN = Alert(
     "GradvitalsPrometheusDown",
     "prometheus",
     "vector(1)",
-    "No run's incidents can notify anyone: Grafana cannot query Prometheus.",
+    "Grafana cannot query Prometheus, so incidents may notify nobody.",
     "Start Prometheus again, and the incidents that it has missed will fire. Until then, watch the collector's page. "
-    "If Prometheus is running, repair Grafana's data source or stop Grafana. Silencing this alert is not enough, "
-    "since it holds back the others for as long as it fires.",
+    "If Prometheus is running, repair Grafana's data source.",
     None,
     {"severity": "critical"},
     "1m",

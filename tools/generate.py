@@ -69,18 +69,17 @@ def _grafana_rule(alert: Alert) -> dict[str, Any]:
     series = alerting.Query("A").datasource_uid(dashboards.SOURCE_UID).relative_time_range(RelativeTimeRange(900, 0))
     rule = alerting.Rule(alert.name).uid(alert.name.removeprefix("Gradvitals").lower()).condition("B")
     if alert is PROMETHEUS_DOWN:
-        # It goes on inhibiting until a restarted Prometheus has sent its alerts again, which can take a minute.
-        condition, keep_firing = "$A != 1", "2m"
+        condition = "$A != 1"
         rule.no_data_state("Alerting").exec_err_state("Alerting")
     else:
         # The query has chosen, whatever the values. An alert holds through an outage, and for a minute more, since
         # a restarted Prometheus answers before it has scraped every collector.
-        condition, keep_firing = "is_number($A)", "1m"
+        condition = "is_number($A)"
         rule.no_data_state("OK").exec_err_state("KeepLast").missing_series_evals_to_resolve(6)
     rule.with_query(series.model(dashboards.query(alert.expression).instant()))
     test = expr.TypeMath().expression(condition).ref_id("B")
     rule.with_query(alerting.Query("B").datasource_uid("__expr__").model(test))
-    rule.for_val(alert.wait).keep_firing_for(keep_firing).labels(alert.labels).annotations(_annotations(alert))
+    rule.for_val(alert.wait).keep_firing_for("1m").labels(alert.labels).annotations(_annotations(alert))
     built = dashboards.plain(rule)
     return {_FILE_KEYS.get(key, key): value for key, value in built.items() if key not in _API_KEYS}
 

@@ -23,9 +23,6 @@ inhibit_rules:
   - source_matchers: [alertname = "GradvitalsCollectorDown"]
     target_matchers: [severity = "warning", instance != ""]
     equal: [instance]
-  # Prometheus's alerts expire while it is away. Held back, they are not sent as resolved and then as new.
-  - source_matchers: [alertname = "GradvitalsPrometheusDown"]
-    target_matchers: ['alertname =~ "Gradvitals.+"', grafana_folder = ""]
 
 # Put your own receivers here. Each alert has the annotations `summary`, `link` and `runbook`.
 receivers:

@@ -1142,11 +1142,10 @@ groups:
     noDataState: Alerting
     title: GradvitalsPrometheusDown
     annotations:
-      summary: 'No run''s incidents can notify anyone: Grafana cannot query Prometheus.'
+      summary: Grafana cannot query Prometheus, so incidents may notify nobody.
       runbook: Start Prometheus again, and the incidents that it has missed will fire. Until then, watch the collector's page.
-        If Prometheus is running, repair Grafana's data source or stop Grafana. Silencing this alert is not enough, since
-        it holds back the others for as long as it fires.
-    keepFiringFor: 2m
+        If Prometheus is running, repair Grafana's data source.
+    keepFiringFor: 1m
     labels:
       severity: critical
     uid: prometheusdown

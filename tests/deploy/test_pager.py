@@ -14,7 +14,6 @@ import time
 import urllib.parse
 import urllib.request
 from contextlib import ExitStack
-from datetime import UTC, datetime
 from types import SimpleNamespace
 
 import numpy as np
@@ -211,47 +210,21 @@ def test_more_than_ten_layers_and_ranks_come_in_their_own_order(stack, deployed)
         assert [shown(panel, "rank", len(ranks)) for panel in of_ranks] == [list(map(str, ranks))] * 2
 
 
-def test_an_outage_of_prometheus_pages_once_and_an_open_incident_neither_resolves_nor_pages_again(stack, deployed):
+def test_an_outage_of_prometheus_pages_once_and_hides_no_incident(stack, deployed):
     groups = yaml.safe_load((deployed / "grafana/alerting-rules.yaml").read_text())["groups"]
     [outage] = [rule for group in groups for rule in group["rules"] if rule["execErrState"] == "Alerting"]
-    alerts_url = f"http://{stack.alertmanager}/api/v2/alerts"
-
-    def post_as_grafana(name, labels, **fields):
-        labels = {"alertname": name, "grafana_folder": "gradvitals", **labels}
-        body = json.dumps([{"labels": labels, **fields}]).encode()
-        urllib.request.urlopen(urllib.request.Request(alerts_url, body, {"Content-Type": "application/json"})).close()
-
-    def is_held(run):
-        return any(one["labels"].get("run") == run for one in json.loads(get(alerts_url)) if "kind" in one["labels"])
-
-    def notices(**labels):
-        return [
-            (path, body["status"]) for path, body in stack.received if labels.items() <= body["groupLabels"].items()
-        ]
-
-    def fail(run):
-        with gradvitals.Agent(run, **stack.connection) as agent:
-            agent.publish(0, {"w": np.array([np.nan])})
-
     [answer] = stack.ask("query", query=outage["data"][0]["model"]["expr"])["result"]
     assert outage["data"][1]["model"]["expression"] == f"$A != {answer['value'][1]}"
-    fail("before")
-    eventually(lambda: notices(run="before"))
 
     stack.prometheus.kill()
     stack.prometheus.wait()
-    post_as_grafana(outage["title"], outage["labels"])
-    fail("meanwhile")
-    eventually(lambda: not is_held("before"))
-    # Grafana's own alerts are not held back. By this one's wait, Alertmanager has dealt with the expired alert.
-    post_as_grafana("GradvitalsNoProgress", {"severity": "warning", "run": "of grafana"})
-    eventually(lambda: notices(run="of grafana"))
+    as_grafana = json.dumps([{"labels": {"alertname": outage["title"], **outage["labels"]}}]).encode()
+    alerts_url = f"http://{stack.alertmanager}/api/v2/alerts"
+    urllib.request.urlopen(urllib.request.Request(alerts_url, as_grafana, {"Content-Type": "application/json"})).close()
+    with gradvitals.Agent("meanwhile", **stack.connection) as agent:
+        agent.publish(0, {"w": np.array([np.nan])})
 
-    stack.start_prometheus()
-    eventually(lambda: is_held("before"))
-    post_as_grafana(outage["title"], outage["labels"], endsAt=datetime.now(UTC).isoformat())
-    eventually(lambda: notices(run="meanwhile"))
-    fail("after")  # whatever else was due has come by its page
-    eventually(lambda: notices(run="after"))
-    assert [notices(run=run) for run in ("before", "meanwhile", "after")] == [[("/pager", "firing")]] * 3
-    assert notices(alertname=outage["title"]) == [("/pager", "firing"), ("/pager", "resolved")]
+    stack.start_prometheus()  # the outage's alert is still firing
+    eventually(lambda: sent(stack, "meanwhile"))
+    assert [(path, body["status"]) for path, body in sent(stack, "meanwhile")] == [("/pager", "firing")]
+    assert [path for path, body in stack.received if body["groupLabels"]["alertname"] == outage["title"]] == ["/pager"]
