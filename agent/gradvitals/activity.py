@@ -15,6 +15,7 @@ clock = itertools.count()  # goes on with each step of any stream, and with each
 _LIBRARIES = "<frozen", *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 overhead_s = [0.0]  # in the agent's calls, since a step last took it
 _IDLE_TO_LOOK_S = 1.0
+_DEBUGGER_PROMPTS = {("pdb.py", "_cmdloop"), ("pydevd.py", "_do_wait_suspend")}
 
 
 def place_of(stack: list[tuple[FrameType, int]]) -> str:
@@ -41,9 +42,9 @@ class Activity:
         return Pulse(float(now_s - self._active_s), place, is_held_up)
 
 
-def _is_in_debugger(frame: FrameType | None) -> bool:
-    while frame is not None:
-        if os.path.basename(frame.f_code.co_filename) in ("pdb.py", "pydevd.py"):
-            return frame.f_code.co_name in ("_cmdloop", "_do_wait_suspend")
-        frame = frame.f_back
-    return False
+def _is_in_debugger(frame: FrameType) -> bool:
+    """Whether a debugger is waiting for its user, as opposed to running the program."""
+    return any(
+        (os.path.basename(caller.f_code.co_filename), caller.f_code.co_name) in _DEBUGGER_PROMPTS
+        for caller, _ in traceback.walk_stack(frame)
+    )

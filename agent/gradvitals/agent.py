@@ -26,8 +26,6 @@ from gradvitals_kernels.summary import prepare_devices
 from gradvitals_protocol.limits import MAX_PARAMETERS, MAX_STEP
 from gradvitals_protocol.messages import Facts
 
-_OLD_JAX = "jax {version} is not supported: pytrees and arrays on a device need 0.8 or later"
-
 
 class Agent(Client):
     """Raises for a wrong argument here. After that, nothing raises into the loop or waits for the collector."""
@@ -49,12 +47,12 @@ class Agent(Client):
         settings = Settings.resolve(
             run, rank, world_size, endpoint, token, payload, outbox_bytes, include, exclude, sharded
         )
-        prepare_devices(())
+        if not settings.starts_dormant:
+            prepare_devices(())
         self._stream, self._book, self._lock = Stream(settings), LayoutBook(settings), threading.RLock()
         self._activations = GivenActivations(self._stream)
         super().__init__([self._stream])
-        if (jax := sys.modules.get("jax")) and not _jax_integration():
-            self._stream.once.warn("jax", _OLD_JAX.format(version=jax.__version__))
+        _jax_integration()  # so that the first step does not wait for the import
         weakref.finalize(self, self._stream.close_in_background).atexit = False
 
     @guarded
@@ -111,7 +109,7 @@ class Agent(Client):
 
 
 def _jax_integration() -> ModuleType | None:
-    if not hasattr(sys.modules.get("jax"), "enable_x64"):  # which came with 0.8
+    if sys.modules.get("jax") is None:
         return None
     return sys.modules.get(name := "gradvitals.integrations.jax") or importlib.import_module(name)
 

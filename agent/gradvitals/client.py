@@ -30,6 +30,9 @@ class Client:
     def __init__(self, streams: list[Stream], on_incident: OnIncident | None = None) -> None:
         self._streams = streams
         self._notifier = None if on_incident is None else Notifier(on_incident, [stream.link for stream in streams])
+        if self._notifier:
+            for stream in streams:
+                stream.when_connected(self._notifier.start)
 
     @property
     def run(self) -> str:

@@ -22,7 +22,7 @@ def rank_and_world_size() -> tuple[int, int]:
     distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_available() and distributed.is_initialized():
         return distributed.get_rank(), distributed.get_world_size()
-    if (jax := sys.modules.get("jax")) and getattr(jax.distributed, "is_initialized", bool)():
+    if (jax := sys.modules.get("jax")) and jax.distributed.is_initialized():
         return jax.process_index(), jax.process_count()
     for names in _RANK_VARIABLES:
         if all(os.environ.get(name) for name in names):

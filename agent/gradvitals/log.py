@@ -5,13 +5,10 @@ import logging
 import sys
 from collections import deque
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
 
 from gradvitals_kernels.interrupts import reraise_if_signalled
 from gradvitals_protocol.text import printable
 
-P = ParamSpec("P")
-R = TypeVar("R")
 _MOST_TOPICS = 100
 
 logger = logging.getLogger("gradvitals")
@@ -64,7 +61,7 @@ def swallow(function: Callable[..., object], error: Exception) -> None:
     caught.append(repr(error))  # the error itself would keep its frames' gradients alive
 
 
-def guarded(function: Callable[P, R]) -> Callable[P, R | None]:
+def guarded[**P, R](function: Callable[P, R]) -> Callable[P, R | None]:
     @functools.wraps(function)
     def guard(*args: P.args, **kwargs: P.kwargs) -> R | None:
         try:

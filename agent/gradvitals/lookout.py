@@ -74,7 +74,7 @@ def _histogram_of(position: int, values: Table) -> Histogram:
     values = values[np.isfinite(values) & (values != 0)]
     exponents = np.frexp(values)[1]
     lowest = int(exponents.min(initial=0))
-    counts = np.bincount(2 * (exponents - lowest) + (values > 0), minlength=2 * (exponents.max(initial=0) - lowest + 1))
-    counts = counts.reshape(-1, 2)
+    bins = 2 * (exponents - lowest) + (values > 0)
+    counts = np.bincount(bins, minlength=2 * (exponents.max(initial=0) - lowest + 1)).reshape(-1, 2)
     used = np.flatnonzero(counts.any(axis=1))
     return Histogram(position, (used + lowest).tolist(), *counts[used].T.tolist())

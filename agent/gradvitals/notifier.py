@@ -3,6 +3,7 @@
 import functools
 import inspect
 import multiprocessing.util
+import sys
 import threading
 import weakref
 from collections import deque
@@ -32,7 +33,7 @@ class Notifier:
         self._function, self._once = function, Once()
         self._told: deque[tuple[object, ...]] = deque(maxlen=_MOST_WAITING)
         self._worker = _Worker(self._once)
-        self.catch_up, self.stop = self._worker.catch_up, self._worker.stop
+        self.start, self.catch_up, self.stop = self._worker.start, self._worker.catch_up, self._worker.stop
         weakref.finalize(self, self.stop).atexit = False
         for link in links:
             link.on_alert = self._hear
@@ -54,14 +55,20 @@ class _Worker:
         self.calls: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
         self._once, self._caught_up = once, threading.Event()
         self._caught_up.set()
-        # After the streams, which close at priority 0 and may hear of one last incident.
-        self._at_exit = multiprocessing.util.Finalize(None, self.catch_up, exitpriority=-1)
-        self._thread = threading.Thread(target=self._run, name="gradvitals-notifier", daemon=True)
-        self._thread.start()
+        self._thread: threading.Thread | None = None
+
+    def start(self) -> None:
+        if self._thread is None:
+            # After the streams, which close at priority 0 and may hear of one last incident.
+            self._at_exit = multiprocessing.util.Finalize(None, self.catch_up, exitpriority=-1)
+            self._thread = threading.Thread(target=self._run, name="gradvitals-notifier", daemon=True)
+            self._thread.start()
 
     def catch_up(self, timeout_s: float | None = None) -> None:
         """Waits briefly for the calls so far, unless the function is still stuck where the last wait left it."""
-        if self._caught_up.is_set() and self._thread.is_alive() and self._thread is not threading.current_thread():
+        if self._thread is None or self._thread is threading.current_thread() or sys.is_finalizing():
+            return
+        if self._caught_up.is_set() and self._thread.is_alive():
             self._caught_up.clear()
             self.calls.put(self._caught_up.set)
             self._caught_up.wait(_LONGEST_WAIT_S if timeout_s is None else min(timeout_s, _LONGEST_WAIT_S))

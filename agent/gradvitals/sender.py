@@ -37,10 +37,13 @@ class Sender:
         self._announced_url: str | None = None
         self._once = Once()
         self._connection: Connection | None = None  # none while there is no use in trying
+        self._thread: threading.Thread | None = None
+
+    def start(self) -> None:
         try:
             self._connect()
         except zmq.ZMQError as error:
-            raise ValueError(f"cannot connect to endpoint {endpoint!r}: {error.strerror}") from None
+            raise ValueError(f"cannot connect to endpoint {self._endpoint!r}: {error.strerror}") from None
         self._thread = threading.Thread(target=self._run, name="gradvitals-sender", daemon=True)
         self._thread.start()
 
@@ -66,7 +69,7 @@ class Sender:
                 gives_up = (
                     timeout_s is None and silent_s > _SILENCE_TO_GIVE_UP_S + link.crowd_s and not self._is_starting()
                 )
-                if now_s >= deadline_s or not self._thread.is_alive() or link.refused or gives_up:
+                if now_s >= deadline_s or not self._is_alive() or link.refused or gives_up:
                     return False
                 self._answered.wait(min(_TICK_S, deadline_s - now_s))
                 self._answered.clear()
@@ -76,7 +79,7 @@ class Sender:
 
     @property
     def is_running(self) -> bool:
-        return self._thread.is_alive() and time.monotonic() < self.stop_at_s
+        return self._is_alive() and time.monotonic() < self.stop_at_s
 
     def wake(self) -> None:
         self._wake.set()
@@ -84,7 +87,15 @@ class Sender:
     def stop(self) -> None:
         self.stop_at_s = -math.inf
         self._wake.set()
-        self._thread.join(1.0)
+        if self._thread is not None:
+            self._thread.join(1.0)
+
+    def _is_alive(self) -> bool:
+        return self._thread is not None and self._thread.is_alive()
+
+    @property
+    def is_this_thread(self) -> bool:
+        return self._thread is threading.current_thread()
 
     def _connect(self) -> None:
         try:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal, Self, get_args
 
-from gradvitals import launch
+from gradvitals import launch, workers
 from gradvitals.log import Once
 from gradvitals_protocol.addresses import parse_endpoints
 from gradvitals_protocol.keys import TOKEN_VARIABLE, Keys
@@ -38,6 +38,7 @@ class Settings:
     exclude: tuple[str, ...]
     sharded: tuple[str, ...]
     outbox_bytes: int
+    starts_dormant: bool  # this is a worker's copy of its parent's agent, and connects only if the worker trains
 
     @classmethod
     def resolve(
@@ -66,7 +67,8 @@ class Settings:
             endpoint = os.environ.get("GRADVITALS_ENDPOINT") or None
         if payload not in get_args(Payload):
             raise ValueError(f"payload must be 'auto', 'raw' or 'summary', got {payload!r}")
-        if endpoint is None and (here := launch.ranks_on_this_machine(world_size)) is not None:
+        starts_dormant = workers.is_importing()
+        if endpoint is None and not starts_dormant and (here := launch.ranks_on_this_machine(world_size)) is not None:
             Once().warn("machines", _SEVERAL_MACHINES.format(here=here, world_size=world_size))
         run, keys = check_run_name(run), Keys.of(os.environ.get(TOKEN_VARIABLE) if token is None else token)
         shards = [] if endpoint is None else parse_endpoints(endpoint, has_token=bool(keys))
@@ -81,6 +83,7 @@ class Settings:
             exclude=_globs("exclude", exclude),
             sharded=_globs("sharded", sharded),
             outbox_bytes=whole_number("outbox_bytes", outbox_bytes, _SMALLEST_OUTBOX_BYTES, 2**40),
+            starts_dormant=starts_dormant,
         )
 
     def is_sharded(self, name: str) -> bool:

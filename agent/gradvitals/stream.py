@@ -12,9 +12,10 @@ import time
 import weakref
 from array import array
 from collections import deque
-from collections.abc import Callable, Sequence
-from importlib.metadata import version
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
+from gradvitals import workers
 from gradvitals.activity import clock, overhead_s
 from gradvitals.backlog import Backlog
 from gradvitals.embedded import EmbeddedCollector
@@ -31,6 +32,7 @@ from gradvitals_kernels.later import DeviceError, Later, Soon, value_of, wait_un
 from gradvitals_kernels.packing import pack
 from gradvitals_kernels.spans import CODE, LENGTH, Spans
 from gradvitals_kernels.summary import load_kernels, summarize_spans
+from gradvitals_protocol import __version__
 from gradvitals_protocol.addresses import shard_of
 from gradvitals_protocol.messages import (
     EXCLUDED,
@@ -45,7 +47,6 @@ from gradvitals_protocol.text import clean_name, counted, printable
 
 # Across the run. docs/performance.md has the measurement behind it.
 AUTO_RAW_BYTES = 2**12
-_VERSION = version("gradvitals")
 _WAIT_FOR_PEERS_S, _WAIT_FOR_PEERS_AT_CLOSE_S = 5.0, 1.0
 _WAIT_FOR_NAN_S, _BETWEEN_WAITS_FOR_NAN_S = 0.2, 60.0
 _WAIT_FOR_CRASH_S = _WAIT_FOR_DEVICE_S = 10.0
@@ -56,10 +57,15 @@ _streams: "weakref.WeakSet[Stream]" = weakref.WeakSet()
 def _disown_streams() -> None:
     """A forked child has its parent's locks and sockets, but not the threads behind them."""
     for stream in list(_streams):
-        stream.is_live = False
+        if not stream.is_dormant:
+            stream.is_live, stream._asking = False, threading.RLock()
 
 
 os.register_at_fork(after_in_child=_disown_streams)
+
+
+def has_dormant_stream() -> bool:
+    return any(stream.is_dormant for stream in _streams)
 
 
 class Stream:
@@ -72,8 +78,6 @@ class Stream:
         framework: str | None = None,
     ) -> None:
         """`collector_of` names the run whose collector this one shares."""
-        load_kernels()
-        load_sampling()
         self.settings, self.once = settings, Once()
         limits = {"auto": AUTO_RAW_BYTES // settings.world_size, "raw": settings.outbox_bytes, "summary": -1}
         self._raw_limit_bytes = limits[settings.payload]
@@ -83,21 +87,42 @@ class Stream:
         self._chore_lock = threading.RLock()
         self.before_close: Callable[[], Callable[[], object] | None] = lambda: None  # a weak reference
         self.is_live = True  # until it is closed
+        self.is_dormant = True  # until it connects. It has no thread, socket or collector, so it can be forked
+        self._on_connect: list[Callable[[], None]] = []
         _streams.add(self)
-        self._asking, self._query_numbers = threading.RLock(), itertools.count(1)
+        self._asking = threading.RLock()  # held for the whole of a verdict or a close, which any thread may ask for
+        self._query_numbers = itertools.count(1)
         self._final: Verdict | None = None
-        self._endings, self._may_wait_s = Endings(), -math.inf
+        self._may_wait_s = -math.inf
         self._outbox, self._backlog, self._has_applied_nan = Outbox(settings.outbox_bytes), Backlog(), False
-        host = printable(socket.gethostname())
-        who = settings.rank, settings.world_size, host, _VERSION
-        hello = Hello(settings.run, secrets.token_hex(16), time.time(), *who, 0, code, framework)
-        hello.never_pages = may_vanish() or collector_of not in (None, settings.run)
-        self.link = Link(hello, self._outbox, time.monotonic())
+        who = settings.rank, settings.world_size, printable(socket.gethostname()), __version__
+        is_further_run = collector_of not in (None, settings.run)
+        self._hello = Hello(settings.run, "", 0.0, *who, 0, code, framework, never_pages=is_further_run)
+        self.link = Link(self._hello, self._outbox, time.monotonic())
         embedded = None if settings.endpoints else EmbeddedCollector(collector_of or settings.run, settings.keys)
         endpoint = embedded.endpoint if embedded else shard_of(collector_of or settings.run, settings.endpoints)
         self._endpoint, self._sender = endpoint, Sender(self.link, endpoint, settings.keys, embedded)
+        if not settings.starts_dormant:
+            self._connect()
+
+    def when_connected(self, callback: Callable[[], None]) -> None:
+        if self.is_dormant:
+            self._on_connect.append(callback)
+        else:
+            callback()
+
+    def _connect(self) -> None:
+        """All that belongs to one process is made here, since a dormant stream may have been forked."""
+        load_kernels()
+        load_sampling()
+        self.is_dormant, self._endings = False, Endings()
+        self._hello.stream, self._hello.started_at_s = secrets.token_hex(16), time.time()
+        self._hello.never_pages |= may_vanish()
+        for callback in self._on_connect:
+            callback()
         self._sender.on_tick = self._tick
-        # Unlike `atexit`, this also runs when a process forked by multiprocessing ends.
+        self._sender.start()
+        # Unlike a function given to `atexit`, this does not run in a forked child, and has a set order.
         self._sender.on_stop = multiprocessing.util.Finalize(None, self._close_at_exit, exitpriority=0).cancel
 
     def read(self, spans: Spans, names: Sequence[str], excluded: Sequence[int] = ()) -> Soon[Reading]:
@@ -122,6 +147,10 @@ class Stream:
 
     def submit(self, facts: Facts, finish: Callable[[], Entry | None]) -> None:
         """`finish` runs once nothing that was read for the step is still on its way from a device."""
+        if self.is_dormant:
+            if workers.is_repeating_script():  # the parent has reported this step
+                return
+            self._connect()
         facts.time_s, self.link.activity.thread = time.time(), threading.get_ident()
         facts.overhead_s, overhead_s[0] = overhead_s[0], 0.0
         next(clock)
@@ -160,7 +189,7 @@ class Stream:
         if link.urgent is None or link.urgent.sequence <= self._outbox.acked:
             link.urgent = entry
         self._sender.wake()
-        if may_wait and (now_s := time.monotonic()) >= self._may_wait_s:
+        if may_wait and not self._sender.is_this_thread and (now_s := time.monotonic()) >= self._may_wait_s:
             self._may_wait_s, sequence = now_s + _BETWEEN_WAITS_FOR_NAN_S, link.urgent.sequence
             if not self._sender.wait(lambda: link.seen >= sequence, 0 if link.is_unanswered else _WAIT_FOR_NAN_S):
                 text = f"{self.settings.run} step {entry.facts.step}: {_what_is_bad(entry)}"
@@ -173,7 +202,12 @@ class Stream:
     def give_notice(self, text: str) -> None:
         """Opens a `monitoring_gap` for steps that are not being seen."""
         if self.link.notice is None:
-            self.link.notice = Notice(self.last_step + (self._last_facts is not None), text)
+            self.link.notice = Notice(self.last_step + (self._last_facts is not None), clean_name(text))
+
+    def withdraw_notice(self, beginning: str) -> None:
+        """If the notice is this one, it no longer holds, and another may take its place."""
+        if (notice := self.link.notice) is not None and notice.text.startswith(beginning):
+            self.link.notice = None
 
     def has_applied_nan(self, *, wait: bool) -> bool:
         """Among the steps whose figures are known. With `wait` that is all of them, unless the device has hung."""
@@ -183,28 +217,51 @@ class Stream:
 
     def verdict(self, timeout_s: float | None) -> Verdict | None:
         """The collector's verdict on every step so far, or None if it does not come in time."""
-        return self._ask(timeout_s, None) if self.is_live else self._final
+        with self._turn_to_ask(timeout_s) as (has_turn, left_s):
+            return self._ask(left_s, None) if has_turn and self.is_live else self._final
 
     @guarded
     def close(self, timeout_s: float | None = None) -> None:
-        if self.is_live:
-            farewell = self._endings.at_close()
-            self._close(farewell, timeout_s, stays=self._endings.may_yet_crash)
+        with self._turn_to_ask(timeout_s) as (has_turn, left_s):
+            if self.is_dormant:
+                self.is_live = False
+            elif not has_turn:
+                self.close_in_background()
+            elif self.is_live:
+                farewell = self._endings.at_close()
+                self._close(farewell, left_s, stays=self._endings.may_yet_crash)
 
     @guarded
     def _close_at_exit(self) -> None:
-        farewell = self._endings.at_exit()
-        if self.is_live:
-            self._close(farewell, None, stays=False)
-        elif farewell.ending == Ending.CRASHED and self._endings.may_yet_crash and self._final is not None:
-            if self._sender.is_running:
-                self._sender.stop_at_s = math.inf
-            elif self.settings.endpoints:
-                self._sender.stop()
-                self.link.begin_connection()
-                self._sender = Sender(self.link, self._endpoint, self.settings.keys, None)
-            self._ask(None, farewell)
+        with self._asking:
+            farewell = self._endings.at_exit()
+            if self.is_live:
+                self._close(farewell, None, stays=False)
+            elif farewell.ending == Ending.CRASHED and self._endings.may_yet_crash and self._final is not None:
+                self._report_crash_after_close(farewell)
+
+    @contextmanager
+    def _turn_to_ask(self, timeout_s: float | None) -> Iterator[tuple[bool, float | None]]:
+        """Waits for another thread, which may be closing the stream. Gives whether that is done, and the time left."""
+        began_s = time.monotonic()
+        wait_s = -1 if timeout_s is None else min(timeout_s, threading.TIMEOUT_MAX)
+        has_turn = self._asking.acquire(timeout=wait_s)
+        try:
+            yield has_turn, None if timeout_s is None else max(timeout_s - (time.monotonic() - began_s), 0)
+        finally:
+            if has_turn:
+                self._asking.release()
+
+    def _report_crash_after_close(self, farewell: Farewell) -> None:
+        if self._sender.is_running:
+            self._sender.stop_at_s = math.inf
+        elif self.settings.endpoints:
             self._sender.stop()
+            self.link.begin_connection()
+            self._sender = Sender(self.link, self._endpoint, self.settings.keys, None)
+            self._sender.start()
+        self._ask(None, farewell)
+        self._sender.stop()
 
     def _close(self, farewell: Farewell, timeout_s: float | None, *, stays: bool) -> None:
         self._do_chores()
@@ -261,9 +318,8 @@ class Stream:
         timeout_s = timeout_s and timeout_s - (time.monotonic() - began_s)
         wait_s = _WAIT_FOR_PEERS_AT_CLOSE_S if farewell else _WAIT_FOR_PEERS_S
         wait_s = wait_s if timeout_s is None else max(0.0, min(wait_s, timeout_s / 2))
-        with self._asking:
-            number, sequence = next(self._query_numbers), self._outbox.last_sequence
-            return self._sender.ask(Query(number, sequence, wait_s, farewell is not None, *farewell or ()), timeout_s)
+        number, sequence = next(self._query_numbers), self._outbox.last_sequence
+        return self._sender.ask(Query(number, sequence, wait_s, farewell is not None, *farewell or ()), timeout_s)
 
 
 def _what_is_bad(entry: Entry) -> str:

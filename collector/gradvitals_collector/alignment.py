@@ -20,7 +20,7 @@ class Kinds(NamedTuple):
     numbers: npt.NDArray[np.int32]  # each parameter's place among them
 
 
-_kinds: "weakref.WeakKeyDictionary[Layout, Kinds]" = weakref.WeakKeyDictionary()
+_kinds: weakref.WeakKeyDictionary[Layout, Kinds] = weakref.WeakKeyDictionary()
 
 
 def kinds_of(layout: Layout) -> Kinds:

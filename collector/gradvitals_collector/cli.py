@@ -25,6 +25,7 @@ from gradvitals_collector.options import (
     token_option,
     with_search,
 )
+from gradvitals_protocol import __version__
 from gradvitals_protocol.addresses import (
     DEFAULT_ENDPOINT,
     DEFAULT_HTTP,
@@ -49,7 +50,7 @@ _log = logging.getLogger(__package__)
 
 
 @click.group(context_settings={"show_default": True, "help_option_names": ["-h", "--help"]})
-@click.version_option(package_name="gradvitals")
+@click.version_option(__version__)
 def main() -> None:
     """Checks every gradient of every training step, and says what broke and where."""
 

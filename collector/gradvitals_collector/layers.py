@@ -27,7 +27,7 @@ def group_names(names: list[str]) -> tuple[list[str], list[int]]:
         if len(numbers) <= MOST_LAYERS:
             break
     labels, width = list(numbers), math.ceil(len(numbers) / MOST_LAYERS) or 1
-    spans = (labels[i : i + width] for i in range(0, len(labels), width))
+    spans = itertools.batched(labels, width)
     return [span[0] if len(span) == 1 else f"{span[0]} to {span[-1]}" for span in spans], [i // width for i in groups]
 
 

@@ -1,6 +1,7 @@
 """Merges what the ranks read only on some steps, and keeps the latest of it."""
 
 import functools
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -137,7 +138,7 @@ def _merge_outputs(parts: list[RankStep]) -> Outputs:
         about, rows = _describe(*key)
         described = zip(about.names, about.functions, about.feeds_a_layer.tolist(), strict=True)
         groups.append([first.setdefault(name, (len(first), *rest))[0] for name, *rest in described])  # type: ignore[arg-type]
-        tables += [_combine(np.stack(own_tables[i : i + _AT_ONCE]))[rows] for i in range(0, len(own_tables), _AT_ONCE)]
+        tables += [_combine(np.stack(batch))[rows] for batch in itertools.batched(own_tables, _AT_ONCE)]
         groups += groups[-1:] * (len(tables) - len(groups))
     if len(tables) > 1:
         stacked = np.tile(np.array(Activation(0, 0, math.nan, 0, 0, math.inf, 0)), (len(tables), len(first), 1))

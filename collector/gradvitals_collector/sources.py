@@ -108,8 +108,12 @@ class StoreFile:
         from gradvitals_collector.frozen import DamagedError
         from gradvitals_collector.store import Store, StoreError
 
-        if not self.place.is_file():
-            raise AbsentError(f"there is no store at {self.place}")
+        try:
+            self.place.stat()  # `is_file` would take a store that we may not read for a missing one
+        except (FileNotFoundError, NotADirectoryError):
+            raise AbsentError(f"there is no store at {self.place}") from None
+        except OSError as error:
+            raise SourceError(f"cannot read {self.place}: {error.strerror}") from None
         try:
             with closing(Store(self.place, read_only=True)) as store:
                 yield store

@@ -1,5 +1,6 @@
 """`status` and `explain`: the status page's objects as lines of text."""
 
+import itertools
 import math
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -125,9 +126,7 @@ def _range(values: list[float | None]) -> float:
 def _spark(values: Sequence[float | None], *, is_log: bool = False) -> str:
     """Each character stands for the largest of its values. `!` is non-finite."""
     width = math.ceil(len(values) / _WIDTH) or 1
-    peaks = [
-        max((v for v in values[i : i + width] if v is not None), default=None) for i in range(0, len(values), width)
-    ]
+    peaks = [max((v for v in batch if v is not None), default=None) for batch in itertools.batched(values, width)]
     heights = [(math.log(peak) if peak > 0 else None) if is_log and peak is not None else peak for peak in peaks]
     finite = [height for height in heights if height is not None and height < math.inf] or [0]
     low, span = min(finite), (max(finite) / 2 - min(finite) / 2) or 1

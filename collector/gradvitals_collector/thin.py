@@ -12,7 +12,7 @@ from gradvitals_collector.merge import Merger
 from gradvitals_kernels import Summaries
 from gradvitals_protocol.messages import EXCLUDED, UNOBSERVED, Layout
 
-_thin_layouts: "weakref.WeakKeyDictionary[Layout, Layout]" = weakref.WeakKeyDictionary()
+_thin_layouts: weakref.WeakKeyDictionary[Layout, Layout] = weakref.WeakKeyDictionary()
 
 
 def merge_thin(merger: Merger, parts: dict[int, RankStep], world_size: int) -> Figures:

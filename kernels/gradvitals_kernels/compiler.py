@@ -3,11 +3,9 @@
 import hashlib
 from collections.abc import Callable
 from importlib.resources import files
-from typing import Any, TypeVar
+from typing import Any
 
 import numba
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 # numba checks only a kernel's own file for changes. A digest of the files that kernels draw on goes into each
 # kernel's name, and so into the name of its cache file.
@@ -15,7 +13,7 @@ _SOURCES = b"".join((files(__package__) / name).read_bytes() for name in ("forma
 _DIGEST = hashlib.sha256(_SOURCES).hexdigest()[:12]
 
 
-def kernel(signature: str) -> Callable[[F], F]:
+def kernel[F: Callable[..., Any]](signature: str) -> Callable[[F], F]:
     """Compiles at once, so that no later call waits. Never `parallel=True`: it changes torch's thread count."""
     return lambda function: _compile(function, numba.njit, signature, nogil=True)
 

@@ -10,10 +10,8 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import Any, Generic, TypeAlias, TypeVar
+from typing import Any
 
-T = TypeVar("T")
-T_co = TypeVar("T_co", covariant=True)
 _POLL_S = 1e-4
 LOCK_PATIENCE_S = 0.02  # the thread that holds a lock may be in a signal's handler, waiting for this one
 
@@ -69,29 +67,29 @@ def collect() -> bool:
         _transit.lock.release()
 
 
-class Later(Generic[T_co]):
+class Later[T]:
     """`make` runs once, on any thread. It must hold no tensor of the loop's, whose memory it would keep."""
 
     __slots__ = ("_make", "_value", "after")
 
-    def __init__(self, make: Callable[[], T_co], after: int | None = None) -> None:
-        self._make: Callable[[], T_co] | None = make
+    def __init__(self, make: Callable[[], T], after: int | None = None) -> None:
+        self._make: Callable[[], T] | None = make
         self.after = _transit.sent if after is None else after  # this many copies
 
     def is_ready(self) -> bool:
         return _transit.arrived >= self.after or collect() or _transit.arrived >= self.after
 
-    def get(self) -> T_co:
+    def get(self) -> T:
         if (make := self._make) is not None:
             assert self.is_ready()
             self._value, self._make = make(), None
         return self._value
 
 
-Soon: TypeAlias = T | Later[T]
+type Soon[T] = T | Later[T]
 
 
-def value_of(value: Soon[T]) -> T:
+def value_of[T](value: Soon[T]) -> T:
     """For a value that is known to be ready."""
     return value.get() if isinstance(value, Later) else value
 
@@ -100,11 +98,11 @@ def is_known(value: object) -> bool:
     return not isinstance(value, Later) or value.is_ready()
 
 
-def known_or(value: Soon[T], default: T) -> T:
+def known_or[T](value: Soon[T], default: T) -> T:
     return value if not isinstance(value, Later) else value.get() if value.is_ready() else default
 
 
-def when_known(function: Callable[..., T], *arguments: Any) -> Soon[T]:
+def when_known[T](function: Callable[..., T], *arguments: Any) -> Soon[T]:
     if Later not in map(type, arguments):
         return function(*arguments)
     after = max(argument.after for argument in arguments if isinstance(argument, Later))
@@ -121,7 +119,7 @@ def wait_until(is_done: Callable[[], bool], timeout_s: float) -> bool:
     return True
 
 
-def wait_for(value: Soon[T]) -> T:
+def wait_for[T](value: Soon[T]) -> T:
     if not isinstance(value, Later):
         return value
     wait_until(value.is_ready, math.inf)

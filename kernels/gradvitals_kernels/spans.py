@@ -102,7 +102,7 @@ def locate(arrays: Iterable[Any]) -> Spans:
                 spans.remote[position] = owners[position]
             elif span[CODE] >= 0 and is_on_jax_devices(owners[position]):
                 spans.jax[position] = owners[position]
-    _packer(len(cells)).pack_into(spans.rows, 0, *cells)  # type: ignore[arg-type]  # 3x quicker than np.array
+    _packer(len(cells)).pack_into(spans.rows, 0, *cells)  # 3x quicker than np.array
     if spans.remote or spans.jax:
         spans.remote_rows = spans.rows[list(spans.remote)]
         spans.rows[[*spans.remote, *spans.jax], LENGTH] = 0

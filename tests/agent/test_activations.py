@@ -168,8 +168,6 @@ WAYS = {
     "reentrant checkpointing": lambda model, x: checkpoint(model, x.requires_grad_(), use_reentrant=True),
     "vmap": lambda model, x: torch.vmap(model)(x),
     "double backward": lambda model, x: torch.autograd.grad(model(x.requires_grad_()).sum(), x, create_graph=True)[0],
-    "jit.script": lambda model, x: torch.jit.script(model)(x),
-    "jit.trace": lambda model, x: torch.jit.trace(model, x)(x),
     "fx": lambda model, x: torch.fx.symbolic_trace(model)(x),
     "export": lambda model, x: torch.export.export(model, (x,)).module()(x),
 }
@@ -190,7 +188,6 @@ def test_weights_are_bit_identical_however_forward_is_run(collector, run, forwar
         watched and monitor.close()
         return weight_bytes(model)
 
-    go(False)  # TorchScript runs its first calls in another way
     assert go(True) == go(False)
     assert set(told(collector.report(run), "severity")) <= {("info",)}
 

@@ -10,6 +10,7 @@ import weakref
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounter
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import gradvitals
 from gradvitals import log
@@ -186,3 +187,14 @@ def test_forked_data_workers_come_and_go_and_memory_stays_flat(model, optimizer,
         objects.append(len(gc.get_objects()))
     assert objects[2] - objects[1] < 250  # half an object for each step
     assert outcome(monitor)["statistics"]["total_updates"] == 1500
+
+
+def test_a_backward_that_make_fx_records_is_not_read(model, optimizer, watch, outcome):
+    monitor = watch(model, optimizer)
+    graph = make_fx(lambda inputs: model(inputs).sum().backward())(torch.ones(8))
+    assert "_local_scalar_dense" not in graph.code
+    optimizer.zero_grad()
+    loss_of(model).backward()
+    norm = true_norm(model)
+    optimizer.step()
+    assert outcome(monitor, [norm])["incidents"] == []

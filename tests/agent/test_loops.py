@@ -211,6 +211,31 @@ def test_a_loop_that_quietly_skips_nan_after_nan_pages(model, optimizer, watch, 
     )
 
 
+@pytest.mark.parametrize(
+    ("weights", "gradients"), [(torch.float32, torch.bfloat16), (torch.bfloat16, torch.float32)], ids=str
+)
+def test_a_gradient_is_read_in_its_own_dtype(model, watch, outcome, collector, weights, gradients):
+    """Healthy gradients are cleared on the way, and one that has a single NaN is thrown away."""
+    for parameter in model.to(weights).parameters():
+        parameter.grad_dtype = gradients
+    model[0].weight.register_hook(lambda gradient: gradient.put(torch.tensor(0), first.to(gradient)))
+    optimizer, norms = torch.optim.SGD(model.parameters(), 0.01), []
+    monitor = watch(model, optimizer)
+    for step in range(8):
+        first = torch.tensor(math.nan if step == 6 else 1.0)
+        for _ in range(2):
+            optimizer.zero_grad()
+            model(torch.randn(4, 8, dtype=weights)).sum().backward()
+            if step == 6:
+                break
+        if step != 6:
+            norms.append(true_norm(model))
+            optimizer.step()
+    assert model[0].weight.grad.dtype is gradients
+    assert told(outcome(monitor, norms), "kind", "severity", "step") == [("non_finite", "info", 6)]
+    assert collector.metrics(monitor.run)["skipped_steps_total"] == 1
+
+
 @pytest.mark.parametrize("clipped", [False, True])
 def test_gradients_that_nothing_clears_or_applies_are_left_out(model, watch, outcome, clipped):
     optimizer, norms = torch.optim.SGD(model[4].parameters(), 0.01), []

@@ -203,7 +203,8 @@ def helped():
             return [torch.nn.Module.__call__ is untouched[0]]
     model = make_model()
     optimizer = sgd(model)
-    [[results["worker_is_unwrapped"]]] = torch.utils.data.DataLoader(Data([0]), num_workers=1, collate_fn=list)
+    loader = torch.utils.data.DataLoader(Data([0]), num_workers=1, collate_fn=list, multiprocessing_context="fork")
+    [[results["worker_is_unwrapped"]]] = loader
     norms = train(model, optimizer, 2)
     source = "import torch; x = torch.ones(1, requires_grad=True); o = torch.optim.SGD([x]); x.backward(); o.step()"
     subprocess.run([sys.executable, "-c", source], check=True)

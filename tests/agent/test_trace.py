@@ -21,6 +21,24 @@ class Reciprocal(torch.autograd.Function):
         return gradient / context.saved_tensors[0]
 
 
+class AddsToItsBuffer(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return 2 * x
+
+    @staticmethod
+    def backward(context, gradient):
+        [buffer] = context.input_grad_buffers
+        if buffer is None:
+            return 2 * gradient
+        buffer.add_(gradient, alpha=2)
+        return None
+
+
+class ReadsOnce(Reciprocal):
+    clear_saved_tensors_on_access = True
+
+
 def hooked(x):
     (y := x * 2).register_hook(lambda gradient: gradient * math.nan)
     return y.exp()
@@ -31,6 +49,7 @@ CASES = {
     "unselected log": (lambda x: torch.where(x > 0, x.log(), 0), "backward", "LogBackward0", {"self": [0, 1]}),
     "acos": (lambda x: x.view(2, 1).T.acos(), "backward", "AcosBackward0", {"self": [[0, 1]]}),
     "custom": (Reciprocal.apply, "backward", "ReciprocalBackward", {"tensors0": [0, 1]}),
+    "through a custom one": (lambda x: AddsToItsBuffer.apply(x).sqrt(), "backward", "SqrtBackward0", None),
     "hook": (hooked, "backward", "MulBackward0", None),
     "checkpoint": (lambda x: checkpoint(torch.sqrt, x, use_reentrant=False), "backward", "SqrtBackward0", {}),
     "masked row": (lambda x: x.masked_fill(MASKED, -math.inf).softmax(0) ** 2, "forward", "SoftmaxBackward0", None),
@@ -53,6 +72,26 @@ def test_the_first_bad_operation_is_named_with_what_it_saved(function, phase, op
     assert (culprit.phase, culprit.operation) == (phase, operation)
     assert operation in str(culprit)
     assert saved in (None, {name: value.tolist() for name, value in culprit.saved.items()})
+
+
+@pytest.mark.parametrize("first", [1.0, math.nan])
+@pytest.mark.parametrize("function", [AddsToItsBuffer, ReadsOnce])
+def test_a_custom_function_has_the_gradients_that_it_has_untraced(function, first):
+    def gradient(backward):
+        x = torch.tensor([first, 2.0], requires_grad=True)
+        y = x.exp()
+        backward(function.apply(y).sum() + y.sin().sum())
+        return x.grad.numpy().tobytes()
+
+    assert gradient(lambda loss: Trace(loss).try_backward()) == gradient(lambda loss: loss.backward())
+
+
+def test_a_backward_that_starts_from_an_edge_is_traced_as_in_a_pipelines_stage(model, optimizer, watch):
+    monitor = watch(model, optimizer, trace=True)
+    output = (model(torch.ones(8)) * 0).sqrt()
+    torch.autograd.backward([torch.autograd.graph.get_gradient_edge(output)], [torch.ones(1)])
+    optimizer.step()
+    assert "SqrtBackward0" in monitor.incidents()[0].message
 
 
 def test_a_bad_value_that_reaches_no_parameter_is_nobodys_fault():

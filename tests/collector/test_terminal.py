@@ -75,6 +75,11 @@ def test_a_store_with_other_columns_is_an_error_beside_the_others_runs(collector
     assert f"cannot read {path}: no such column: warning" in result.stderr
 
 
+def test_a_store_that_cannot_be_reached_is_not_called_missing(tmp_path):
+    (path := tmp_path / "state.db").symlink_to(path)  # unlike a permission, this stops root too
+    assert f"cannot read {path}: Too many levels of symbolic links" in command("status", "--state", tmp_path).stderr
+
+
 def test_init_deploy_makes_secrets_of_its_own_and_overwrites_nothing(tmp_path):
     folder = tmp_path / "new/deploy"
     assert command("init-deploy", folder).exit_code == 0

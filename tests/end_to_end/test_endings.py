@@ -1,5 +1,7 @@
 """Real scripts that end, hang or die in each way, against a collector with short patience."""
 
+import os
+import pty
 import subprocess
 import sys
 import textwrap
@@ -15,6 +17,7 @@ from wire import told
 
 START = """
 import multiprocessing, os, signal, sys, time, numpy as np, gradvitals
+forking = multiprocessing.get_context("fork")  # no other worker can find a function that was given with -c
 def start():
     agent = gradvitals.Agent(sys.argv[1], endpoint=sys.argv[2] or None)
     agent.publish(0, {"w": np.ones(1)})
@@ -33,13 +36,13 @@ ENDINGS = {
     ),
     "another exception later": ("try:\n with start(): 1 / 0\nexcept Exception: pass\nraise OSError", "clean", []),
     "a pool's worker": (
-        "def work():\n global agent; agent = start()\nwith multiprocessing.Pool(1) as pool: pool.apply(work)",
+        "def work():\n global agent; agent = start()\nwith forking.Pool(1) as pool: pool.apply(work)",
         "silent",
         [("rank_silent", "info")],
     ),
     "exception that is caught": ("try:\n with start(): 1 / 0\nexcept ZeroDivisionError: pass", "clean", []),
     "exception in a worker": (
-        "def work():\n global agent; agent = start(); 1 / 0\nmultiprocessing.Process(target=work).start()",
+        "def work():\n global agent; agent = start(); 1 / 0\nforking.Process(target=work).start()",
         "crashed",
         PAGE,
     ),
@@ -86,7 +89,7 @@ def test_the_collector_tells_how_a_script_ended(impatient, ended, name):
     assert (report["state"] == "finished") == (ending in ("clean", "interrupted"))
     assert "internal error" not in ended[name].stderr
     if "the secret" in ENDINGS[name][0]:
-        assert "ended on KeyError in <module> (<string>:8)" in report["incidents"][0]["message"]
+        assert "ended on KeyError in <module> (<string>:9)" in report["incidents"][0]["message"]
         assert "the secret" not in str(report)
 
 
@@ -100,6 +103,27 @@ def test_a_rank_that_exits_with_the_collector_away_says_what_was_not_delivered(o
     """.replace('os.environ["COLLECTOR"]', str(own_collector.process.pid))
     words = f"7 steps of {run} did not reach the collector, up to step 7. Among them is step 5: the gradient of w"
     assert words in script(source, run, own_collector.endpoint).stderr
+
+
+def test_a_script_that_sits_at_a_breakpoint_has_not_stalled(impatient, run):
+    """On a terminal, pdb reads its commands in another way than from a pipe."""
+    keyboard, terminal = pty.openpty()
+    command = [sys.executable, "-P", "-c", START + "agent = start(); breakpoint()", run, impatient.endpoint]
+    environment = os.environ | {"TERM": "xterm"}
+    with subprocess.Popen(command, stdin=terminal, stdout=terminal, stderr=terminal, env=environment) as process:
+        try:
+            screen = b""
+            while b"(Pdb)" not in screen:
+                screen += os.read(keyboard, 4096)
+            with gradvitals.Agent(f"{run}-idle", endpoint=impatient.endpoint) as idle:  # for longer than the patience
+                idle.audit()
+                eventually(lambda: impatient.report(idle.run)["incidents"])
+                time.sleep(1)
+            assert impatient.report(run)["incidents"] == []
+        finally:
+            process.kill()
+            os.close(keyboard)
+            os.close(terminal)
 
 
 def test_an_evaluation_is_no_stall_and_a_hang_says_where_it_is(impatient, run):

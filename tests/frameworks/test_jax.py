@@ -115,14 +115,6 @@ def test_a_call_under_jit_and_a_bare_array_are_explained(collector, run, caplog)
     assert "gradients must map names to arrays" in caplog.text
 
 
-def test_an_old_jax_gets_one_line(monkeypatch, collector, run, caplog):
-    monkeypatch.delattr(jax, "enable_x64")
-    with gradvitals.Agent(run, endpoint=collector.endpoint) as agent:
-        agent.publish(0, {"w": jnp.full(4, 2.0)})
-    assert caplog.text.count("need 0.8 or later") == 1
-    assert collector.report(run)["statistics"]["current_norm"] == 4
-
-
 TWO_HOSTS = """
 import sys, jax, numpy as np, gradvitals
 from jax.sharding import Mesh, NamedSharding, PartitionSpec

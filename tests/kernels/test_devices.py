@@ -1,5 +1,6 @@
 """The device paths against the same float64 cases as the numba kernel."""
 
+import importlib.metadata
 import math
 import os
 import subprocess
@@ -24,6 +25,19 @@ from training import loss_of, make_model, true_norm
 
 IS_INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 SHARE = 4 if IS_INTERPRETED else 1  # the interpreter is slow
+
+
+@pytest.fixture(autouse=True)
+def working_interpreter(monkeypatch):
+    """For the rehearsal of `make test-gpu`: Triton 3.6's interpreter cannot take a loop's bounds from NumPy 2.5."""
+    if IS_INTERPRETED and importlib.metadata.version("triton").startswith("3.6."):
+        from triton.runtime import interpreter
+
+        def patch(tensor, scope, original=interpreter._patch_lang_tensor):
+            original(tensor, scope)
+            scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
+
+        monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch)
 
 
 @pytest.fixture(params=DEVICES)
@@ -121,14 +135,16 @@ def test_the_triton_kernel_builds_for_hopper_with_wide_loads_and_no_spills(tmp_p
         for (function, types), form in itertools.product(kernels, ("float32", "float16", "bfloat16")):
             signature = dict(zip(function.arg_names, ["*i64", *types, "constexpr"], strict=True))
             source = triton.compiler.ASTSource(function, signature, {"form": form})
-            kernel = triton.compile(source, GPUTarget("cuda", 90, 32), {"num_warps": fused.WARPS})
+            kernel = triton.compile(source, GPUTarget("cuda", 90, 32), fused.OPTIONS)
+            assert "fma.rn.f64" in kernel.asm["ptx"] or function is fused.multiply_pieces
             assert "ld.global.v4.b32" in kernel.asm["ptx"]
             with open(path := f"{sys.argv[1]}/{form}.cubin", "wb") as file:
                 file.write(kernel.asm["cubin"])
             usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", path], text=True)
             print(*re.search(r"REG:(\\d+) STACK:(\\d+)", usage).groups())
     """
-    for line in run_script(script, tmp_path, TRITON_CACHE_DIR=str(tmp_path)).stdout.strip().split("\n"):
+    environment = {"TRITON_CACHE_DIR": str(tmp_path), "TRITON_DEFAULT_FP_FUSION": "0"}  # the default from Triton 3.10
+    for line in run_script(script, tmp_path, **environment).stdout.strip().split("\n"):
         registers, spilled_bytes = map(int, line.split())
         assert (registers <= 128, spilled_bytes) == (True, 0)
 

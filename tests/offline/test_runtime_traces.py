@@ -3,8 +3,10 @@ import json
 import math
 
 import pytest
+from click.testing import CliRunner
 
 from curves import alerts, audit, verdict
+from gradvitals_collector.cli import main
 
 SCHEMA, RUN = "candle-graph/runtime/2", {"entrypoint": "train", "profile": "debug", "build_id": "b1"}
 _ids = itertools.count()
@@ -142,3 +144,13 @@ def test_a_bad_record_is_refused(tmp_path, form, events, words):
 )
 def test_a_bad_file_is_refused(tmp_path, text, words):
     assert words in audit(tmp_path, text).stderr
+
+
+@pytest.mark.parametrize("depth", [48_000, 100_000])
+def test_a_value_that_is_nested_too_deeply_is_refused(tmp_path, depth):
+    """At some depths `json` reads a value that `repr` cannot print."""
+    deep = '{"a":' * depth + "1" + "}" * depth
+    meta = f'{{"kind": "meta", "schema": "candle-graph/runtime/1", "entrypoint": {deep}}}'
+    (path := tmp_path / "deep.jsonl").write_text(meta + '\n{"kind": "value"}\n')
+    result = CliRunner().invoke(main, ["audit", str(path)])
+    assert (result.exit_code, result.stderr.startswith(f"Error: {path}: ")) == (2, True)

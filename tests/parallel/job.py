@@ -6,6 +6,7 @@ import math
 import os
 import sys
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -16,8 +17,9 @@ from torch.distributed.tensor import DTensor
 import accelerator
 import gradvitals
 import setups
-from cases import BLAMED, HEALTHY, ON_A_DEVICE, OWN_CLIP
+from cases import BLAMED, CLIPPED_BY_HAND, HEALTHY, MISSING_HOOKS, ON_A_DEVICE, OWN_CLIP
 from gradvitals import log
+from gradvitals.pytorch import internals
 
 GUILTY = 2
 
@@ -179,9 +181,9 @@ def experts_by_hand():
     return train(setup, "experts", sharded="head.2.*")
 
 
-def uneven_inputs():
+def uneven_inputs(run):
     setup, norms = setups.Ddp(), []
-    with gradvitals.attach(setup.watched, setup.optimizer, "joined") as monitor:
+    with gradvitals.attach(setup.watched, setup.optimizer, run) as monitor:
         for _ in range(3):
             with setup.model.join():
                 for _ in range(5 - dist.get_rank() % 3):
@@ -232,6 +234,56 @@ def clip_under_fsdp1():
     return refusals
 
 
+def clipped_by_hand(name):
+    setup = getattr(setups, name)()
+
+    def clip():
+        for parameter in setup.optimizer.param_groups[0]["params"]:
+            (parameter.grad.to_local() if isinstance(parameter.grad, DTensor) else parameter.grad).mul_(0.1)
+        return True
+
+    setup.clip = clip
+    return train(setup, f"by-hand-{name}")
+
+
+def step_inside_backward():
+    """DDP lets a hook finalize and step, once it has rebuilt its buckets."""
+    setup, norms, steps_in_hooks = setups.DdpFinalizedInBackward(), [], 0
+    finalize = setup.finalize
+
+    def finalize_and_step():
+        nonlocal steps_in_hooks
+        finalize()
+        norms.append(setups.global_norm(setup.true_norms()))
+        setup.optimizer.step()
+        steps_in_hooks += internals.backward_id() != -1
+
+    setup.finalize = finalize_and_step
+    with gradvitals.attach(setup.watched, setup.optimizer, "step-in-backward") as monitor:
+        for _ in range(6):
+            setup.zero_grad()
+            loss = setup.backward(lambda loss, micro: loss)
+        monitor.close(timeout_s=60)
+    dist.all_reduce(mean := torch.tensor(loss / setups.WORLD, dtype=torch.float64))
+    return {"norms": norms, "loss": mean.item(), "steps_in_hooks": steps_in_hooks}
+
+
+def lacking(name):
+    """torch goes on working, and the agent does not find the name."""
+    resolve = internals.resolve
+    return mock.patch.object(internals, "resolve", lambda target: None if target.endswith(name) else resolve(target))
+
+
+def with_missing_hooks():
+    for name, setup in MISSING_HOOKS.items():
+        with lacking(name):
+            yield f"without-{name}", train(getattr(setups, setup)(), f"without-{name}")
+    with lacking("main_hook"):
+        uneven_inputs("without-main_hook")
+    with lacking(("main_hook", *(name for name, setup in MISSING_HOOKS.items() if setup != "DdpNoSync"))):
+        yield "without-the-others", train(setups.DdpNoSync(), "without-the-others")
+
+
 def on_a_device():
     with accelerator.using("simulated") as device:
         for name in ON_A_DEVICE:
@@ -255,13 +307,15 @@ def main(folder):
     for name, scaler in (("Ddp", torch.amp.GradScaler), ("Fsdp2", torch.amp.GradScaler), ("Fsdp1", ShardedGradScaler)):
         truths[f"scaled-{name}"] = scaled(name, scaler("cpu"))
     truths |= {"odd-models": odd_models(), "experts": experts_by_hand()}
-    truths |= {"joined": uneven_inputs(), "partly-by-hand": partly_by_hand()}
+    truths |= {"joined": uneven_inputs("joined"), "partly-by-hand": partly_by_hand()}
     truths |= {f"clip-{name}": train(getattr(setups, name)(), f"clip-{name}", own_clip=0.1) for name in OWN_CLIP}
     truths["adaptive"] = train(
         setups.Fsdp2(), "adaptive", 24, lambda loss, step, _: loss * (50 if step == 22 else 1), own_clip="adaptive"
     )
     truths["clip-collectives"] = {name: collectives_of_a_clip(name) for name in ("Ddp", "Fsdp2", "Hsdp")}
     truths |= {"clip-Fsdp1": clip_under_fsdp1()} | dict(on_a_device())
+    truths |= {f"by-hand-{name}": clipped_by_hand(name) for name in CLIPPED_BY_HAND}
+    truths |= {"step-in-backward": step_inside_backward()} | dict(with_missing_hooks())
     gc.collect()
     assert not log.caught, log.caught
     if dist.get_rank() == 0:

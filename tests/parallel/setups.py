@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -15,6 +16,9 @@ from torch.nn import LayerNorm, Linear, Sequential, Tanh
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
+from gradvitals.pytorch.parameters import Parameters
+from gradvitals.pytorch.probe import Probe
+
 WORLD = 4
 _meshes = {}
 
@@ -24,6 +28,17 @@ def mesh(**sizes):
     if key not in _meshes:
         _meshes[key] = init_device_mesh("cpu", tuple(sizes.values()), mesh_dim_names=tuple(sizes))
     return _meshes[key]
+
+
+@contextlib.contextmanager
+def reducing():
+    """On a GPU, another stream would be writing the gradients, so the agent must not read them."""
+
+    def refuse(*arguments):
+        raise AssertionError("gradients were read before their reduction had ended")
+
+    with mock.patch.object(Parameters, "locate_gradients", refuse), mock.patch.object(Probe, "sees_non_finite", refuse):
+        yield
 
 
 class Net(torch.nn.Module):
@@ -129,6 +144,52 @@ class DdpStaticGraph(Ddp):
     options = property(lambda self: {"static_graph": True})
 
 
+class DdpFinalized(DdpNoSync):
+    """The reduction ends after backward has returned."""
+
+    def wrap(self):
+        super().wrap()
+        self.model.require_manual_backward_finalization = True
+
+    def syncing(self, last):
+        return reducing() if last else self.model.no_sync()
+
+    def backward(self, spoil):
+        loss = super().backward(spoil)
+        self.model.finalize_backward()
+        return loss
+
+
+class DdpFinalizedBucketViews(DdpFinalized, DdpBucketViews):
+    pass
+
+
+class DdpFinalizedInBackward(DdpFinalized):
+    """A hook on the inputs runs last, when all of DDP's buckets are ready."""
+
+    syncing = DdpNoSync.syncing
+
+    def inputs(self):
+        inputs = super().inputs().requires_grad_().clone()
+        inputs.grad_fn.register_hook(self.finalize_if_allowed)
+        return inputs
+
+    def finalize_if_allowed(self, *gradients):
+        if self.model.require_backward_grad_sync and not self.model.should_finalize_after_backward:
+            self.finalize()
+
+    def finalize(self):
+        self.model.finalize_backward()
+        self.is_finalized = True
+
+    def backward(self, spoil):
+        self.is_finalized = False
+        loss = DdpNoSync.backward(self, spoil)
+        if not self.is_finalized:
+            self.finalize()
+        return loss
+
+
 class Experts(Net):
     def __init__(self):
         super().__init__()
@@ -214,6 +275,42 @@ class Fsdp2NoSync(Fsdp2):
 
     def true_norms(self):
         return {name.replace("_checkpoint_wrapped_module.", ""): x for name, x in super().true_norms().items()}
+
+
+class Fsdp2Finalized(Fsdp2):
+    """Each micro-batch is reduced, and the loop waits for them all at the end."""
+
+    def wrap(self):
+        super().wrap()
+        self.model.set_manual_backward_finalization(True)
+
+    def backward(self, spoil):
+        with reducing():
+            loss = super().backward(spoil)
+            handle = self.model.finalize_backward(async_op=True)
+        handle.wait()
+        return loss
+
+
+class Fsdp2FinalizedNoSync(Fsdp2):
+    """One unit, whose inputs take no gradient, so all of its reduction comes after backward."""
+
+    def wrap(self):
+        fsdp.fully_shard(self.net, **self.options).set_manual_backward_finalization(True)
+
+    def backward(self, spoil):
+        self.model.set_requires_gradient_sync(False)
+        with reducing():
+            loss = super().backward(spoil)
+        self.model.set_requires_gradient_sync(True)
+        self.model.finalize_backward()
+        return loss
+
+
+class Fsdp2LastBackward(Fsdp2):
+    def syncing(self, last):
+        self.model.set_is_last_backward(last)
+        return contextlib.nullcontext() if last else reducing()
 
 
 class Fsdp2AfterAttach(Fsdp2):
@@ -318,7 +415,7 @@ class Fsdp2AndTensorParallel(TensorParallel):
 class Pipeline(Setup):
     """Every stage has the same names."""
 
-    schedule_type, stages_per_rank = pipelining.ScheduleGPipe, 1
+    schedule_type, stages_per_rank, scale_grads = pipelining.ScheduleGPipe, 1, True
     group = None
 
     def make_net(self):
@@ -333,7 +430,8 @@ class Pipeline(Setup):
         count, cpu = size * len(parts), torch.device("cpu")
         stages = [pipelining.PipelineStage(part, i, count, cpu, group=self.group) for i, part in self.parts.items()]
         self.is_last = stages[-1].is_last
-        self.schedule = self.schedule_type(stages if len(stages) > 1 else stages[0], 4, torch.nn.functional.mse_loss)
+        given = stages if len(stages) > 1 else stages[0]
+        self.schedule = self.schedule_type(given, 4, torch.nn.functional.mse_loss, scale_grads=self.scale_grads)
 
     def backward(self, spoil):
         inputs = self.inputs().flatten(0, 1)
@@ -341,7 +439,8 @@ class Pipeline(Setup):
         self.schedule.step(
             *[inputs][: 0 in self.parts], **({"target": inputs, "losses": losses} if self.is_last else {})
         )
-        return sum(loss.item() for loss in losses) / 4 * dist.get_world_size(self.group)  # the other stages add 0
+        total = sum(loss.item() for loss in losses) / (4 if self.scale_grads else 1)
+        return total * dist.get_world_size(self.group)  # the other stages add 0
 
     def true_norms(self):
         self.net = torch.nn.ModuleDict({f"stage{i}": part for i, part in self.parts.items()})
@@ -366,7 +465,14 @@ class PipelineAndFsdp2(Pipeline):
     data_rank = property(lambda self: dist.get_rank() % 2)
 
     def wrap(self):
-        fsdp.fully_shard(self.net, mesh=mesh(pp=2, dp=2)["dp"])
+        for part in self.net if self.stages_per_rank > 1 else [self.net]:
+            fsdp.fully_shard(part, mesh=mesh(pp=2, dp=2)["dp"])
+
+
+class PipelineInterleavedAndFsdp2(PipelineAndFsdp2):
+    """Nothing scales its gradients, so a stage ends as its reduction does."""
+
+    schedule_type, stages_per_rank, scale_grads = pipelining.ScheduleInterleaved1F1B, 2, False
 
 
 def global_norm(norms):

@@ -7,7 +7,7 @@ import statistics
 
 import pytest
 
-from cases import BLAMED, HEALTHY, ON_A_DEVICE, OWN_CLIP
+from cases import BLAMED, CLIPPED_BY_HAND, HEALTHY, MISSING_HOOKS, ON_A_DEVICE, OWN_CLIP
 from processes import ROOT, torchrun
 
 pytestmark = pytest.mark.timeout(600)
@@ -98,6 +98,31 @@ def test_shards_cut_by_hand_add_up_beside_ddp(truths, collector):
 
 def test_a_part_that_is_reduced_by_hand_beside_ddp_is_read_after_that(truths, collector):
     assert_exact(collector.report("partly-by-hand"), truths["partly-by-hand"])
+
+
+@pytest.mark.parametrize("setup", CLIPPED_BY_HAND)
+def test_a_reduction_that_ends_late_is_still_read_before_a_clip_by_hand(truths, collector, setup):
+    assert_exact(collector.report(f"by-hand-{setup}"), truths[f"by-hand-{setup}"])
+
+
+def test_a_step_from_a_hook_of_backward_has_its_own_gradient_and_loss(truths, collector):
+    report, truth = collector.report("step-in-backward"), truths["step-in-backward"]
+    assert (told(report), truth["steps_in_hooks"] > 0) == ([], True)
+    assert report["statistics"]["norm_history"] == pytest.approx(truth["norms"], rel=1e-6)
+    assert report["last_step"]["loss"] == pytest.approx(truth["loss"], rel=1e-6)
+
+
+@pytest.mark.parametrize("name", [*MISSING_HOOKS, "main_hook"])
+def test_a_missing_hook_that_the_job_needs_opens_one_gap_and_no_figure_is_wrong(truths, collector, incidents, name):
+    run = f"without-{name}"
+    [(kind, severity, message)] = incidents(run, "kind", "severity", "message")
+    assert (kind, severity, f"{name}, so " in message) == ("monitoring_gap", "warning", True)
+    expected = [] if name == "main_hook" else truths[run]["norms"]
+    assert collector.report(run)["statistics"]["norm_history"] == pytest.approx(expected, rel=1e-6)
+
+
+def test_missing_hooks_of_other_wrappers_change_nothing(truths, collector):
+    assert_exact(collector.report("without-the-others"), truths["without-the-others"])
 
 
 def test_ranks_that_run_out_of_data_stay_in_step(truths, collector, incidents):

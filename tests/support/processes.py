@@ -8,6 +8,7 @@ import subprocess
 import sys
 import textwrap
 import time
+import urllib.error
 import urllib.parse
 import urllib.request
 from pathlib import Path
@@ -25,10 +26,21 @@ _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 def eventually(check, timeout_s=60):
     """The first true value of `check`. The deadline is only there so that a failure ends."""
     deadline = time.monotonic() + timeout_s
-    while not (value := check()):
+    while not (value := _unless_absent(check)):
         assert time.monotonic() < deadline, "timed out"
         time.sleep(0.02)
     return value
+
+
+def _unless_absent(check):
+    """A collector may not have heard of a run yet."""
+    try:
+        return check()
+    except urllib.error.HTTPError as error:
+        if error.code != 404:
+            raise
+        error.close()
+        return None
 
 
 def get(url, headers=None):

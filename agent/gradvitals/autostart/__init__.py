@@ -50,7 +50,7 @@ def _remove(marker: str) -> bool:
 
 
 def _tell_if_unwatched(process: str, marker: str) -> None:
-    if process == str(os.getpid()) and _remove(marker) and not hasattr(sys, "last_value"):  # a traceback says enough
+    if process == str(os.getpid()) and _remove(marker) and not hasattr(sys, "last_exc"):  # a traceback says enough
         print(_NOTHING_WATCHED, file=sys.stderr)
 
 

@@ -7,6 +7,7 @@ Module calls and `Tensor.backward` are wrapped only from an optimizer's construc
 import functools
 import itertools
 import logging
+import multiprocessing
 import os
 import weakref
 from collections.abc import Callable
@@ -18,6 +19,7 @@ from torch.nn import Module
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.data import get_worker_info
 
+from gradvitals import workers
 from gradvitals.autostart import WATCHER
 from gradvitals.autostart.models import (
     by_engine,
@@ -53,8 +55,8 @@ _LOCAL = (
 
 class _Watched(NamedTuple):
     monitor: Monitor
-    model: "weakref.ref[Module]"
-    optimizers: "list[weakref.ref[Any]]"
+    model: weakref.ref[Module]
+    optimizers: list[weakref.ref[Any]]
 
 
 class Discovery:
@@ -107,7 +109,9 @@ class Discovery:
     def _give_way(self) -> None:
         """A script that attaches by itself has chosen what to watch."""
         self._on_found()
-        os.environ[WATCHER], self._had_group = str(os.getpid()), has_group()
+        self._had_group = has_group()
+        if not workers.is_importing():
+            os.environ[WATCHER] = _inherited_by_workers()[WATCHER] = str(os.getpid())
         if not self._is_attaching:
             self._has_left = True
             self._stop_looking()
@@ -115,13 +119,15 @@ class Discovery:
                 self._watched.pop().monitor.close()
 
     def _attach_if_used(self, called: Module | None) -> None:
-        if get_worker_info() is not None:  # forked with the wrappers in place, which would slow each transform
+        if get_worker_info() is not None:  # the wrappers came by fork or import, and would slow each transform
             self._stop_looking()
             return
         if called is not None and not torch.is_grad_enabled():
             return
         optimizers = without_doubles(_alive(self._new))
         if optimizers and called is not None and not is_trained_by(called, optimizers):
+            return
+        if workers.is_repeating_script():
             return
         self._has_tuned = is_lightning_tuning()
         if self._has_tuned or running(NEW_ENGINE) is not None:
@@ -150,7 +156,8 @@ class Discovery:
 
     def _is_helper(self) -> bool:
         """It has inherited the run's name and a rank, so it would take its parent's place. A new rank joins a group."""
-        has_watching_parent = os.environ.get(WATCHER, "") not in ("", str(os.getpid()))
+        watcher = _inherited_by_workers().get(WATCHER) or os.environ.get(WATCHER, "")
+        has_watching_parent = watcher not in ("", str(os.getpid()))
         return has_watching_parent and (self._had_group or not has_group())
 
     def _attach(self, optimizers: list[Any], called: Module | None, engine: Module | None) -> None:
@@ -182,5 +189,11 @@ class Discovery:
         return f"{name}-{number}" if name and number > 1 else None
 
 
-def _alive(references: "list[weakref.ref[Any]]") -> list[Any]:
+def _inherited_by_workers() -> dict[str, Any]:
+    """Each `Process` gets a copy. A worker of the fork server has the environment from when that server started."""
+    config: dict[str, Any] = vars(multiprocessing.current_process())["_config"]
+    return config
+
+
+def _alive(references: list[weakref.ref[Any]]) -> list[Any]:
     return [one for reference in references if (one := reference()) is not None]

@@ -10,7 +10,7 @@ def _packages() -> list[ModuleType]:
     packages, errors = [], []
     for name in ("lightning.pytorch", "pytorch_lightning"):
         try:
-            packages.append(require(name, oldest=(2, 2), below=3))
+            packages.append(require(name, oldest=(2, 6), below=3))
         except ImportError as error:
             errors.append(error)
     if not packages:  # a release that is too old says more than a package that is missing
@@ -87,9 +87,8 @@ class GradvitalsCallback(Attaching, Callback):
 
     def _override(self, owner: object, **values: object) -> None:
         for name, value in values.items():
-            if hasattr(owner, name):
-                self._overridden += ((owner, name, getattr(owner, name)),)
-                setattr(owner, name, value)
+            self._overridden += ((owner, name, getattr(owner, name)),)
+            setattr(owner, name, value)
 
     def _restore(self) -> None:
         overridden, self._overridden = self._overridden, ()

@@ -51,6 +51,7 @@ class Capture(Stepping):
     def before_backward(self, loss: Any, roots: Any) -> None:
         if self._in_repeated_closure or threading.get_ident() != self._thread:
             return
+        self._step.awaits_reduction, self._counted_for = False, None  # the end of this backward will tell
         glance = self._before_backward = self._probe.glance()
         if (step := self._step).glance is not None and glance != step.glance:
             # On a device, a change in place may be a clearing or an edit. After a clip or a NaN, it is the first.
@@ -65,17 +66,23 @@ class Capture(Stepping):
             self._step.orphans_are_stale = gradient is not None and holds_values([look_at(gradient)])
         if self.parameters.ddps:
             self.own.arm(self.parameters)
+            if self.reductions.ddp_backward_is_next and not self.parameters.is_staged:
+                # A hook may finalize DDP's reduction, and even step, before this backward returns.
+                self.reductions.ddp_backward_is_next, self._counted_for = False, self._step
+                self._add_loss(loss)
+                self._count_without_looking()
 
     def after_backward(self, root: Any) -> None:
         if self._in_repeated_closure or threading.get_ident() != self._thread or self.parameters.is_staged:
+            return
+        if self.reductions.unfinished or self._counted_for is not None:
+            self._after_unfinished_backward(root)
             return
         step, reduced = self._step, self.own.end_reduction()
         glance = self._glance_at_new_gradients()
         in_fsdp, self.reductions.in_fsdp = self.reductions.in_fsdp, False
         if in_fsdp or reduced or (glance != self._before_backward and any(glance)) or self._changed_since_clip():
-            step.loss.add(root)
-            if not step.backwards and not self._probe.is_on_orphans:
-                step.stale = self._held_values
+            self._add_loss(root)
         else:  # another model's backward, unless it reached only gradients that the probe does not look at
             if any(glance):
                 step.loss.add(None)
@@ -84,13 +91,32 @@ class Capture(Stepping):
                 return
         self._settle(glance, reduced)
 
+    def _after_unfinished_backward(self, root: Any) -> None:
+        counted_for, self._counted_for = self._counted_for, None
+        in_fsdp, self.reductions.in_fsdp = self.reductions.in_fsdp, False
+        if counted_for is None and in_fsdp:
+            self._add_loss(root)
+            self._count_without_looking()
+        elif counted_for is None:  # it may be another model's backward
+            self._step.loss.add(None)
+        if self._step.backwards:
+            self._look_once_reduced()
+
+    def after_finalization(self, reducer: Any) -> None:
+        """Of a DDP, or of one of FSDP2's groups."""
+        self.reductions.unfinished.discard(id(reducer))
+        if self._step.awaits_reduction:
+            self._look_once_reduced()
+
     def after_stage_forward(self, schedule: Any, stage: Any) -> None:
         if stage.is_last and self.parameters.is_staged and (loss := internals.pipeline_loss(schedule)) is not None:
             self._step.loss.add(*loss)
 
     def after_stage(self, stage: Any) -> None:
         """A pipeline divides its gradients by the count of micro-batches, so its backward ends only here."""
-        if self.parameters.is_staged:
+        if self.parameters.is_staged and self.reductions.unfinished:  # another stage of this rank is still reducing
+            self._count_without_looking()
+        elif self.parameters.is_staged:
             self._settle(self._glance_at_new_gradients(), self.own.end_reduction() or self._step.reduced)
 
     def noted(self) -> None:

@@ -121,11 +121,12 @@ class OwnNorms:
         self._pending[id(parameter)] = parameter.grad
         if self._flushing_in != (current := backward_id()):
             self._flushing_in = current
-            internals.at_end_of_backward(patches.hook(self._flush))
+            internals.at_end_of_backward(patches.hook(self.flush))
 
-    def _flush(self) -> None:
+    def flush(self) -> None:
         pending, self._pending = self._pending, {}
-        self.add(list(pending.values()), self.group)
+        if pending:
+            self.add(list(pending.values()), self.group)
 
 
 internals.skip_code(OwnNorms._read_later.__code__)

@@ -1,5 +1,6 @@
 """Watches forward: a sentinel on every module's output at every step, and full figures at a sampled step."""
 
+import functools
 import math
 from collections import deque
 from typing import Any
@@ -34,9 +35,10 @@ _UNSEEN = "no module's call has been seen, as when the model runs under torch.co
 class Forward:
     """Holds no module, and no output."""
 
-    def __init__(self, *, for_trace: bool) -> None:
+    def __init__(self, *, for_trace: bool, unseen_because: str | None) -> None:
+        """`unseen_because` says why no module's call will be seen, if that is known."""
+        self._unseen_because = unseen_because or _UNSEEN
         self.modules: Modules = {}
-        self._sentinel = load_sampling().sentinel
         self._taps: dict[int, Tap] = {}
         self._trail: deque[origins.Call] = deque(maxlen=_TRAIL_CALLS)
         self._unit_dim = -1
@@ -50,6 +52,11 @@ class Forward:
         self._is_told = self._has_run_backward = False  # with this origin
         # The autograd operations that each call made, by their sequence numbers.
         self._extents: deque[tuple[str, int, int]] | None = deque(maxlen=_MOST_EXTENTS) if for_trace else None
+
+    @functools.cached_property
+    def _sentinel(self) -> Any:
+        """A worker that only imports the script never calls the model, and need not load the kernels."""
+        return load_sampling().sentinel
 
     def follow(self, modules: list[tuple[str, torch.nn.Module]]) -> None:
         old, self._taps = self._taps, {}
@@ -162,7 +169,7 @@ class Forward:
         """Also says why any output could not be read."""
         measured, saw_compiled, self._saw_compiled = self.measuring.end_sample(), self._saw_compiled, False
         is_unseen = self._has_run_backward and self._taps and not any(tap.place for tap in self._taps.values())
-        because = _COMPILED if saw_compiled or self._has_compiled else _UNSEEN if is_unseen else None
+        because = _COMPILED if saw_compiled or self._has_compiled else self._unseen_because if is_unseen else None
         return measured, because or self.measuring.unseen_because
 
     def update_modules(self) -> None:

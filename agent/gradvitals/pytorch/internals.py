@@ -1,16 +1,16 @@
-"""Every private torch API that the agent uses. `patches` wraps the functions that are named here."""
+"""Every private torch API that the agent uses. `patches` wraps the functions that are named here.
+
+A new torch release may lack any of them, so none is imported directly. `missing_hooks` says what is lost without one.
+"""
 
 import functools
-import importlib
+import pkgutil
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._C._dynamo.eval_frame import get_eval_frame_callback as get_eval_frame_callback
-from torch._dynamo import compiled_autograd
-from torch._dynamo.eval_frame import skip_code as skip_code
-from torch.amp.grad_scaler import OptState
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
@@ -34,32 +34,57 @@ FORWARD_TARGETS = {"torch.nn:Module._compiled_call_impl": "module call"}
 PARALLEL_TARGETS = {
     "torch.nn.parallel:DistributedDataParallel.__init__": "wrapper made",
     "torch.nn.parallel:DistributedDataParallel._pre_forward": "DDP forward",
+    "torch.nn.parallel:DistributedDataParallel.finalize_backward": "DDP finalize",
     "torch.nn.parallel.distributed:_DDPJoinHook.main_hook": "joined",
     f"{_FSDP1}:FullyShardedDataParallel.clip_grad_norm_": "FSDP1 clip",
-    f"{_FSDP1}.sharded_grad_scaler:ShardedGradScaler.unscale_": "unscale",
+    f"{_FSDP1}.sharded_grad_scaler:ShardedGradScaler.unscale_": "FSDP1 unscale",
     f"{_FSDP1}._runtime_utils:_post_backward_hook": "FSDP1 backward",
+    f"{_FSDP2}:FSDPParamGroup.pre_backward": "FSDP2 backward",
     f"{_FSDP2}:FSDPParamGroup.post_backward": "FSDP2 backward",
+    f"{_FSDP2}:FSDPParamGroup.finalize_backward": "FSDP2 finalize",
     f"{_FSDP2}:foreach_reduce": "FSDP2 reduce",
-    f"{_STAGE}.forward_one_chunk": "wrapper used",
+    f"{_STAGE}.forward_one_chunk": "stage forward",
     "torch.distributed.pipelining.schedules:_PipelineSchedule._maybe_compute_loss": "stage loss",
     f"{_STAGE}.perform_reduce_grad": "stage done",
     f"{_STAGE}.scale_grads": "stage done",
+    f"{_STAGE}.wait_for_gradient_reduction": "stage reduced",
 }
 
 
-def resolve(target: str) -> tuple[Any, str]:
-    """The module or class that holds a target, and its name there. Raises if this torch has no such thing."""
+def resolve(target: str) -> tuple[Any, str] | None:
+    """The module or class that holds a target, and its name there. None if this torch has no such thing."""
     module, _, path = target.partition(":")
     holder, _, name = path.rpartition(".")
     try:
-        owner = getattr(importlib.import_module(module), holder) if holder else importlib.import_module(module)
-        getattr(owner, name)
+        owner = pkgutil.resolve_name(f"{module}:{holder}" if holder else module)
     except (ImportError, AttributeError):
-        raise RuntimeError(f"torch {torch.__version__} is not supported: it has no {module}.{path}") from None
-    return owner, name
+        return None
+    return (owner, name) if hasattr(owner, name) else None
+
+
+missing_essentials: list[str] = []  # without any of these, no hook is safe
+
+
+def _function(target: str, *, is_essential: bool = True) -> Any:
+    """A function that this torch lacks does nothing, and returns None."""
+    if (found := resolve(target)) is not None:
+        return getattr(*found)
+    if is_essential:
+        missing_essentials.append(target)
+    return lambda *arguments: None
 
 
 # Autograd and the compiler.
+
+get_eval_frame_callback: Callable[[], object] = _function("torch:_C._dynamo.eval_frame.get_eval_frame_callback")
+skip_code: Callable[[Any], None] = _function("torch._dynamo.eval_frame:skip_code")
+backward_id: Callable[[], int] = _function("torch:_C._current_graph_task_id")  # -1 outside a backward
+sequence_number: Callable[[], int] = _function("torch:_C._autograd._get_sequence_nr")  # of the next operation
+no_dispatch_modes: Callable[[], Any] = _function("torch:_C._DisableTorchDispatch")
+at_end_of_backward: Callable[[Any], None] = _function("torch.autograd:Variable._execution_engine.queue_callback")
+is_tracing: Callable[[], bool] = _function("torch:_C._is_tracing", is_essential=False)  # for TorchScript
+_count_dispatch_modes: Callable[[], int] = _function("torch:_C._len_torch_dispatch_stack", is_essential=False)
+_proxy_mode: Callable[[], object] = _function("torch.fx.experimental.proxy_tensor:get_proxy_mode", is_essential=False)
 
 
 def is_near_compiler() -> bool:
@@ -67,14 +92,17 @@ def is_near_compiler() -> bool:
 
 
 def is_autograd_compiled() -> bool:
-    return compiled_autograd.compiled_autograd_enabled
+    return getattr(sys.modules.get("torch._dynamo.compiled_autograd"), "compiled_autograd_enabled", False)
 
 
-backward_id: Callable[[], int] = torch._C._current_graph_task_id  # -1 outside a backward
-sequence_number: Callable[[], int] = torch._C._autograd._get_sequence_nr  # of this thread's next operation
-is_tracing: Callable[[], bool] = torch._C._is_tracing
-no_dispatch_modes: Callable[[], Any] = torch._C._DisableTorchDispatch
-at_end_of_backward: Callable[[Callable[[], None]], None] = torch.autograd.Variable._execution_engine.queue_callback
+def is_making_fx() -> bool:
+    """Whether `make_fx` is recording this thread's operations. It refuses any reading of a value."""
+    return bool(_count_dispatch_modes()) and _proxy_mode() is not None
+
+
+def is_custom(node: Any) -> bool:
+    """Whether an autograd node runs the backward of a `torch.autograd.Function`."""
+    return isinstance(node, torch.autograd.function.BackwardCFunction)
 
 
 def sequence_number_of(node: Any) -> int:
@@ -89,14 +117,15 @@ def _saved_names(kind: type) -> list[str]:
 
 def saved_by(node: Any) -> Iterator[tuple[str, Tensor]]:
     """Leaves out what is freed, was changed in place, or is behind a hook: to unpack that may run forward again."""
+    if is_custom(node) and getattr(node._forward_cls, "clear_saved_tensors_on_access", False):
+        return  # they can be read only once, and backward needs them
     for name in _saved_names(node.__class__):
         try:
             raw = getattr(node, f"_raw_saved_{name}")
             several = isinstance(raw, tuple | list)
             if any(one is not None and one.unpack_hook is not None for one in (raw if several else [raw])):
                 continue
-            is_custom = isinstance(node, torch.autograd.function.BackwardCFunction)
-            values = node.saved_tensors if is_custom else getattr(node, f"_saved_{name}")
+            values = node.saved_tensors if is_custom(node) else getattr(node, f"_saved_{name}")
         except RuntimeError:
             continue
         named = [(f"{name}{i}", value) for i, value in enumerate(values)] if several else [(name, values)]
@@ -120,7 +149,8 @@ def gradient_versions(parameters: list[Tensor]) -> int:
 
 def scaler_state(scaler: Any, optimizer: object) -> tuple[Tensor | None, bool]:
     """The scale, and whether this optimizer's gradients have been unscaled."""
-    return scaler._scale, scaler._per_optimizer_states.get(id(optimizer), {}).get("stage") is OptState.UNSCALED
+    stage = scaler._per_optimizer_states.get(id(optimizer), {}).get("stage")
+    return scaler._scale, stage is not None and stage.name == "UNSCALED"
 
 
 # Modules and optimizers.
@@ -144,12 +174,22 @@ def unwrap(module: Module) -> Module:
 
 def unwrap_optimizer(optimizer: Any) -> Any:
     """Wrappers such as Accelerate's subclass `Optimizer` but have no hooks of their own."""
-    while "_optimizer_step_pre_hooks" not in vars(optimizer):
+    while not _takes_step_hooks(optimizer):
         inner = getattr(optimizer, "optimizer", getattr(optimizer, "optim", None))
         if not isinstance(inner, torch.optim.Optimizer):
             raise TypeError(f"optimizer takes no step hooks; pass the one inside this {type(optimizer).__name__}")
         optimizer = inner
     return optimizer
+
+
+def _takes_step_hooks(optimizer: Any) -> bool:
+    """A wrapper may pass the call on to the optimizer inside it, which then is the one that steps."""
+    try:
+        handle = optimizer.register_step_pre_hook(lambda *arguments: None)
+    except AttributeError:
+        return False
+    handle.remove()
+    return any(value is handle.hooks_dict_ref() for value in vars(optimizer).values())
 
 
 # Parallelism.
@@ -190,6 +230,15 @@ def begins_a_reduction(ddp: Any) -> bool:
     return torch.is_grad_enabled() and bool(ddp.require_backward_grad_sync)
 
 
+def is_finalized_by_hand(ddp: Any) -> bool:
+    return getattr(ddp, "require_manual_backward_finalization", False)
+
+
+def is_joined(ddp: Any) -> bool:
+    """Whether it is under `Join`, for ranks with uneven inputs."""
+    return getattr(getattr(ddp, "_join_config", None), "enable", False)
+
+
 def will_reduce(ddp: Any, *, in_pipeline: bool, begun: bool) -> bool:
     """Whether DDP's own hooks reduce the coming backward. A pipeline decides at backward, and others at forward."""
     prepared = ddp.require_backward_grad_sync if in_pipeline else begun or ddp.require_forward_param_sync
@@ -203,9 +252,13 @@ def pipeline_loss(schedule: Any) -> tuple[Tensor, float] | None:
     return schedule._internal_losses[-1].detach(), 1 / schedule._n_microbatches if schedule.scale_grads else 1.0
 
 
+def is_fsdp2(module: Module) -> bool:
+    return hasattr(type(module), "_get_fsdp_state")
+
+
 def fsdp2_stand_ins(module: Any) -> Iterator[tuple[Tensor, Tensor]]:
     """Each unsharded parameter that FSDP2 puts in the model for a time, and the sharded one that it stands for."""
-    for group in module._get_fsdp_state()._fsdp_param_groups if hasattr(type(module), "_get_fsdp_state") else ():
+    for group in module._get_fsdp_state()._fsdp_param_groups if is_fsdp2(module) else ():
         yield from ((p._unsharded_param, p.sharded_param) for p in group.fsdp_params if hasattr(p, "_unsharded_param"))
 
 

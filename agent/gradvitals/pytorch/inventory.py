@@ -34,6 +34,7 @@ class Inventory:
         modules = [] if model is None else list(model.modules())
         around = list({id(one): one for one in [*modules, *wrappers]}.values())
         self._stages = {id(_innermost(w.submod)): f"stage{w.stage_index}." for w in around if not isinstance(w, Module)}
+        self.has_fsdp2 = any(map(internals.is_fsdp2, modules))
         self._stand_ins = {id(a): b for module in modules for a, b in internals.fsdp2_stand_ins(module)}
         self._managed: set[tuple[int, str]] = set()
         self._parts: dict[int, list[tuple[FlatPart, Spread]]] = {}

@@ -12,11 +12,13 @@ from typing import Any
 
 import torch
 
+from gradvitals.activity import clock
 from gradvitals.client import Client
 from gradvitals.integrations.deepspeed.engine import Engine
 from gradvitals.integrations.deepspeed.support import is_engine, refuse_parts_of_an_engine
+from gradvitals.log import swallow
 from gradvitals.notifier import OnIncident, check_on_incident
-from gradvitals.pytorch import internals, patches
+from gradvitals.pytorch import internals, missing_hooks, patches
 from gradvitals.pytorch.capture import Capture
 from gradvitals.pytorch.clipper import Clipper, Limit, check_limit
 from gradvitals.pytorch.forward import Forward
@@ -50,18 +52,13 @@ class Monitor(Client):
         activations: bool,
         trace: bool,
     ) -> None:
-        targets = patches.targets(parallel=settings.world_size > 1 or has_group(), forward=activations or trace)
+        targets, missing = patches.targets(
+            parallel=settings.world_size > 1 or has_group(), forward=activations or trace
+        )
         names = [check_run_name(f"{settings.run}.opt{i}" if i else settings.run) for i in range(len(optimizers))]
-        if engine is None:
-            tracked = [Parameters(model, optimizers, i, settings) for i in range(len(optimizers))]
-        else:
-            tracked, targets = [engine.parameters(settings)], targets | engine.targets
-        # Another rank, such as another stage of a pipeline, may hold what the globs are meant for.
-        if settings.world_size == 1 and (settings.include or settings.exclude) and not any(p.items for p in tracked):
-            raise ValueError(
-                f"include={list(settings.include)} and exclude={list(settings.exclude)} leave no parameter"
-            )
-        prepare_devices(tensor for parameters in tracked for tensor in parameters.tensors)
+        tracked, obstacle = _track(model, optimizers, settings, engine)
+        if not settings.starts_dormant:
+            prepare_devices(tensor for parameters in tracked for tensor in parameters.tensors)
         identity = {"code": _script_digest(), "framework": clean_name(f"torch {torch.__version__}")}
         streams = [Stream(replace(settings, run=name), collector_of=settings.run, **identity) for name in names]
         super().__init__(streams, on_incident)
@@ -69,15 +66,19 @@ class Monitor(Client):
         self._model, self._is_for_an_engine = weakref.ref(model), engine is not None
         self._clippers: defaultdict[int | None, Clipper] = defaultdict(Clipper)  # by their first parameter
 
-        self._forward = Forward(for_trace=trace)
+        unseen = next((missing_hooks.lacks(target) for target in internals.FORWARD_TARGETS if target in missing), None)
+        self._forward = Forward(for_trace=trace, unseen_because=unseen)
         for parameters in tracked if activations or trace else ():
             parameters.tell_modules_to(self._forward.follow)
-        watch = Watch(model, self._streams, self._forward, trace=trace)
+        watch = Watch(model, self._streams, self._forward, missing, trace=trace)
         self._watch, self._optimizers = weakref.ref(watch), [weakref.ref(optimizer) for optimizer in optimizers]
         # The model keeps the watch, so that training with another optimizer does not go unnoticed.
         self._tie = weakref.finalize(model, lambda *kept: None, watch, self)
         self._tie.atexit = False
-        self._handles = []
+        self._handles: list[Any] = []
+        if obstacle is not None:
+            self._go_unchecked(optimizers, obstacle)
+            return
         captures = []
         for stream, parameters, optimizer in zip(self._streams, tracked, optimizers, strict=True):
             captures.append(
@@ -89,7 +90,13 @@ class Monitor(Client):
             ]
             stream.before_close = weakref.WeakMethod(capture.finish)
         watch.captures.update(captures)
+        targets |= engine.targets if engine else {}
         patches.add([watch, *captures, *(capture.reductions for capture in captures)], targets)
+
+    def _go_unchecked(self, optimizers: list[Any], because: str) -> None:
+        """The job trains on. Its steps still move the clock, or it would seem to have stalled."""
+        missing_hooks.report_unchecked(self._streams[0], because)
+        self._handles = [optimizer.register_step_post_hook(_move_clock) for optimizer in optimizers]
 
     @patches.uncompiled
     def note(self, *, loss: Any = None, batch: object = None, skipped: bool = False, loss_scale: Any = None) -> None:
@@ -177,7 +184,32 @@ class Monitor(Client):
         return tie is not None and tie[0] is model and all(old is None or old in optimizers for old in mine)
 
 
-_asked_for: "weakref.WeakKeyDictionary[Monitor, object]" = weakref.WeakKeyDictionary()
+def _track(
+    model: torch.nn.Module, optimizers: list[Any], settings: Settings, engine: Engine | None
+) -> tuple[list[Parameters], str | None]:
+    """Each optimizer's parameters, or else why they cannot be watched on this torch."""
+    if internals.missing_essentials:
+        return [], missing_hooks.lacks(internals.missing_essentials[0])
+    try:
+        if engine is None:
+            tracked = [Parameters(model, optimizers, i, settings) for i in range(len(optimizers))]
+        else:
+            tracked = [engine.parameters(settings)]
+    except AttributeError as error:  # a private attribute of DDP or FSDP has gone
+        swallow(_track, error)
+        return [], f"the model cannot be read on torch {torch.__version__} ({error})"
+    # Another rank, such as another stage of a pipeline, may hold what the globs are meant for.
+    if settings.world_size == 1 and (settings.include or settings.exclude) and not any(p.items for p in tracked):
+        raise ValueError(f"include={list(settings.include)} and exclude={list(settings.exclude)} leave no parameter")
+    return tracked, None
+
+
+@patches.uncompiled
+def _move_clock(*arguments: object) -> None:
+    next(clock)
+
+
+_asked_for: weakref.WeakKeyDictionary[Monitor, object] = weakref.WeakKeyDictionary()
 before_attach: list[Callable[[], None]] = []  # how `gradvitals.run` learns that the script attaches by itself
 
 

@@ -175,6 +175,7 @@ class Parameters:
         self.ids = set(map(id, self.tensors))
         self.ddps = [weakref.ref(ddp) for ddp in inventory.ddps]
         self.orphans = [i for i, item in enumerate(items) if not item.optimizers]
+        self.has_fsdp2 = inventory.has_fsdp2
         self.is_staged = any(item.prefix for item in items)
         self.is_taken_over = is_under_zero(self.tensors)
         self.has_copies = any(item.is_copy for item in items)

@@ -9,7 +9,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from time import perf_counter
-from typing import Any, Protocol, TypeVar, cast
+from typing import Any, Protocol, cast
 
 import torch
 from torch.compiler import is_dynamo_compiling
@@ -17,13 +17,12 @@ from torch.compiler import is_dynamo_compiling
 from gradvitals.activity import overhead_s
 from gradvitals.log import swallow
 from gradvitals.pytorch import internals, taps
-from gradvitals.pytorch.internals import backward_id, is_near_compiler, skip_code
+from gradvitals.pytorch.internals import backward_id, is_making_fx, is_near_compiler, skip_code
 from gradvitals.stream import Stream
 from gradvitals_kernels.devices.ports import is_capturing
 
 Call = Callable[..., Any]
 Wrap = Callable[[Call], Call]
-F = TypeVar("F", bound=Call)
 
 
 class Listener(Protocol):
@@ -33,12 +32,12 @@ class Listener(Protocol):
 
 
 _lock = threading.RLock()
-_listeners: tuple["weakref.ref[Listener]", ...] = ()
-_handlers: dict[str, list[tuple["weakref.ref[Listener]", Call]]] = {}  # by event
+_listeners: tuple[weakref.ref[Listener], ...] = ()
+_handlers: dict[str, list[tuple[weakref.ref[Listener], Call]]] = {}  # by event
 _installed: dict[tuple[Any, str], tuple[Call, Call]] = {}  # the original and its wrapper
 
 
-def uncompiled(function: F, *, recursive: bool = True) -> F:
+def uncompiled[F: Call](function: F, *, recursive: bool = True) -> F:
     return cast(F, torch.compiler.disable(function, recursive=recursive))
 
 
@@ -65,7 +64,7 @@ def _tell(event: str, *arguments: Any) -> None:
     if is_near_compiler():
         _tell_uncompiled(event, *arguments)
         return
-    if is_capturing():  # nothing is being computed
+    if is_capturing() or is_making_fx():  # the operations are being recorded, and no value can be read
         return
     began_s = perf_counter()
     for reference, method in _handlers.get(event, ()):
@@ -175,23 +174,33 @@ _WRAPPERS: dict[str, Wrap] = {
     "scaler step": _wrap_scaler("before_scaler_step", "after_scaler_step"),
     "graph replay": around("before_replay", None, told=0),
     "wrapper made": around(None, "meet_wrapper"),
-    "wrapper used": around("meet_wrapper", None),
     "DDP forward": around("before_ddp_forward", None),
+    "DDP finalize": around("before_ddp_finalization", "after_finalization"),
     "joined": around(None, "after_joined_pass"),
     "FSDP1 clip": around("before_fsdp1_clip", "after_clip"),
+    "FSDP1 unscale": _wrap_scaler("before_unscale", "after_unscale"),
     "FSDP1 backward": around("in_fsdp1_backward", None, told=2),
     "FSDP2 backward": around("in_fsdp2_backward", None),
     "FSDP2 reduce": around("before_fsdp2_reduction", None, told=2),
+    "FSDP2 finalize": around(None, "after_finalization"),
+    "stage forward": around("meet_wrapper", None),
     "stage loss": around(None, "after_stage_forward", told=2),
-    "stage done": around(None, "after_stage"),
+    "stage done": around("meet_wrapper", "after_stage"),
+    "stage reduced": around(None, "after_stage"),
 }
 
 
-def targets(*, parallel: bool, forward: bool) -> dict[tuple[Any, str], Wrap]:
-    """Raises if this torch lacks one."""
+def targets(*, parallel: bool, forward: bool) -> tuple[dict[tuple[Any, str], Wrap], dict[str, str]]:
+    """How to wrap each target that this torch has, and the kind of each one that it lacks."""
     wanted = internals.TARGETS | (internals.PARALLEL_TARGETS if parallel else {})
     wanted |= internals.FORWARD_TARGETS if forward else {}
-    return {internals.resolve(target): _WRAPPERS[kind] for target, kind in wanted.items()}
+    found, missing = {}, {}
+    for target, kind in wanted.items():
+        if (place := internals.resolve(target)) is None:
+            missing[target] = kind
+        else:
+            found[place] = _WRAPPERS[kind]
+    return found, missing
 
 
 def add(listeners: list[Listener], wanted: dict[tuple[Any, str], Wrap]) -> None:

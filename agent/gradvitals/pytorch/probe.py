@@ -45,7 +45,8 @@ class Probe:
 
     def sees_non_finite(self, glance: Soon[Glance]) -> Soon[bool]:
         """In the first gradient, which a NaN from anywhere in backward reaches. All but infinite counts too."""
-        return bool(self._sentinels) and when_known(_begins_non_finite, glance, self._sentinels[0].element_size())
+        gradient = self._sentinels[0].grad if self._sentinels else None  # `grad_dtype` may give it a dtype of its own
+        return gradient is not None and when_known(_begins_non_finite, glance, gradient.element_size())
 
     def with_values(self, glance: Glance) -> Soon[Glance]:
         """Of a glance that has just been taken."""

@@ -1,4 +1,8 @@
-"""Hears DDP, FSDP and pipelines at work, and reads this rank's own gradient just before FSDP reduces it."""
+"""Hears DDP, FSDP and pipelines at work, and reads this rank's own gradient just before FSDP reduces it.
+
+A reduction usually ends inside backward. A loop may instead end it later, with `finalize_backward`. Until then the
+gradients are still the rank's own, or are being written.
+"""
 
 from typing import Any
 
@@ -12,14 +16,26 @@ class Reductions:
     def __init__(self, stream: Stream, parameters: Parameters, own: OwnNorms) -> None:
         self.stream, self._parameters, self._own = stream, parameters, own
         self.in_fsdp = False  # its backward has reached these parameters; with sync off, nothing shows in `.grad`
+        self.ddp_backward_is_next = False  # of a DDP that the loop finalizes
+        self.unfinished: set[int] = set()  # the id of each DDP and FSDP2 group that has yet to finalize its backward
 
     def meet_wrapper(self, wrapper: Any) -> None:
         self._parameters.meet(wrapper)
 
     def before_ddp_forward(self, ddp: Any) -> None:
         self._parameters.meet(ddp)
-        if self._parameters.is_inside(ddp):
-            self._own.is_begun |= internals.begins_a_reduction(ddp)
+        if self._parameters.is_inside(ddp) and internals.begins_a_reduction(ddp):
+            self._own.is_begun = True
+            if internals.is_finalized_by_hand(ddp):
+                self.unfinished.add(id(ddp))
+                self.ddp_backward_is_next = True
+            else:
+                self.unfinished.discard(id(ddp))
+
+    def before_ddp_finalization(self, ddp: Any) -> None:
+        """A hook may finalize inside backward, before the rank's own gradient has been read at its end."""
+        if id(ddp) in self.unfinished:
+            self._own.flush()
 
     def in_fsdp1_backward(self, wrapper: Any, handle: Any) -> None:
         self._parameters.meet(wrapper)
@@ -30,7 +46,9 @@ class Reductions:
                 self._own.add([gradient], placements.lowest_rank(wrapper.process_group))
 
     def in_fsdp2_backward(self, group: Any) -> None:
-        self.in_fsdp |= self._parameters.holds_any(internals.fsdp2_parameters(group.fsdp_params))
+        if id(group) in self.unfinished or self._parameters.holds_any(internals.fsdp2_parameters(group.fsdp_params)):
+            self.in_fsdp = True
+            self.unfinished.add(id(group))
 
     def before_fsdp2_reduction(self, fsdp_params: list[Any], gradients: list[Any]) -> None:
         pairs = zip(internals.fsdp2_parameters(fsdp_params), gradients, strict=True)

@@ -32,6 +32,7 @@ class Step:
     clips: list[Clip] = field(default_factory=list)  # since the last backward
     overtaken_clips: list[Clip] = field(default_factory=list)  # the last few before it
     evidence: Soon[Evidence] | None = None
+    awaits_reduction: bool = False  # the last backward has returned, and the loop has yet to finalize it
     reduced: bool = False  # by a framework, in the last backward
     stale: Soon[bool] = False
     probe_was_bad: Soon[bool] = False  # at the end of the last backward

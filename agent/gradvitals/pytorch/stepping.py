@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
-from gradvitals.pytorch import internals
+from gradvitals.pytorch import internals, missing_hooks
 from gradvitals.pytorch.clips import Clip
 from gradvitals.pytorch.edits import Edits, Shot
 from gradvitals.pytorch.evidence import OwnNorms, Scales, terms_of
@@ -47,6 +47,7 @@ class Stepping:
         self._clip_thread = 0
         self._in_update = self._in_scaler_step = self._in_repeated_closure = False
         self._clip_is_compiled = False
+        self._counted_for: Step | None = None  # the step that has already counted the backward under way
         self._joined_reductions = 0
         sampler = Sampler(stream, parameters, watch.forward, self._optimizer, is_first=stream is watch.streams[0])
         self._reporter = Reporter(stream, parameters, self._edits, self.own, sampler)
@@ -84,14 +85,43 @@ class Stepping:
         return self._probe.glance()
 
     def _settle(self, glance: Glance, reduced: bool) -> None:
-        """Backward has ended, and whatever was read before it is out of date."""
+        """Backward has ended, and so has its reduction."""
+        self._count_backward()
+        self._look_after_backward(glance, reduced)
+
+    def _add_loss(self, root: Any) -> None:
+        """Of a backward that has reached these gradients, and is about to be counted."""
+        self._step.loss.add(root)
+        if not self._step.backwards and not self._probe.is_on_orphans:
+            self._step.stale = self._held_values
+
+    def _count_without_looking(self) -> None:
+        """For a backward whose reduction has not ended. If its end is never heard, the clip or the step reads it."""
+        if not self._step.backwards:
+            self.parameters.refresh()
+        self._count_backward()
+        self._step.glance, self._step.far_glance, self._step.probe_was_bad = None, None, False
+
+    def _look_once_reduced(self) -> None:
+        step = self._step
+        step.awaits_reduction = bool(self.reductions.unfinished)
+        if not step.awaits_reduction and step.late is None:
+            self.reductions.in_fsdp = False
+            self._look_after_backward(self._glance_at_new_gradients(), self.own.end_reduction())
+
+    def _count_backward(self) -> None:
+        """Whatever was read before it is out of date."""
         step = self._step
         step.backwards += 1
-        step.early, step.late, step.applied, step.versions, step.reduced = None, None, None, None, reduced
+        step.early, step.late, step.applied, step.versions = None, None, None, None
         step.edited = step.replaced = step.unscaled = step.is_spent = False
         if step.clips:
             step.overtaken_clips, step.clips = (step.overtaken_clips + step.clips)[-MOST_CLIPS:], []
         self._reporter.has_seen_gradient = True
+
+    def _look_after_backward(self, glance: Glance, reduced: bool) -> None:
+        step = self._step
+        step.reduced = reduced
         # A loop may clear a bad gradient, and skip the step, before any other event.
         step.probe_was_bad = self._probe.sees_non_finite(self._remember(glance))
         if (step.looks_bad or self._edits.wants_reading(step.backwards)) and not self.parameters.has_copies:
@@ -209,6 +239,11 @@ class Stepping:
     def _commit(self, *, skipped: bool, only_if_bad: bool = False) -> None:
         step = self._step
         try:
+            if missing := self._watch.missing_hooks:
+                edits, scales = self._edits.loop_edits, step.loss_scale is not None
+                step.is_spent |= missing_hooks.report_needed(
+                    missing, self.stream, self.parameters, edits=edits, scales=scales
+                )
             if not step.is_spent:
                 step.facts.skipped = skipped
                 shot = self._read()
@@ -228,6 +263,8 @@ class Stepping:
             self._edits.end_step(step.backwards)
             if not only_if_bad:
                 self._watch.stepped()
-            self._step, self._thread = Step(Facts(step.facts.step + (not step.is_spent))), threading.get_ident()
+            self._step = Step(Facts(step.facts.step + (not step.is_spent)))
+            if self._counted_for is None:  # else a hook of backward has stepped, perhaps on one of autograd's threads
+                self._thread = threading.get_ident()
             self._in_update = self._in_scaler_step = self._watch.in_update = False
             self.stepped_at, self._clip = self._watch.backwards, None

@@ -1,8 +1,7 @@
 """Sees the calls of chosen modules, and stores nothing on them.
 
-A forward hook would be saved and copied with its module, break `jit.script` and CUDA graphs, and turn off the
-transformer's fast path. `Module.__call__` first looks for a compiled call, so `patches` puts `call` in that place, on
-the class.
+A forward hook would be saved and copied with its module, break CUDA graphs, and turn off the transformer's fast path.
+`Module.__call__` first looks for a compiled call, so `patches` puts `call` in that place, on the class.
 """
 
 import os
@@ -18,6 +17,7 @@ from gradvitals.activity import clock, overhead_s
 from gradvitals.log import swallow
 from gradvitals.pytorch import internals
 from gradvitals.pytorch.internals import get_eval_frame_callback, sequence_number, skip_code
+from gradvitals.stream import has_dormant_stream
 from gradvitals_kernels.activations import Meter
 from gradvitals_kernels.formats import FINITE
 
@@ -25,11 +25,18 @@ Began = tuple[int, int]  # by `clock`, and by autograd's count of operations
 See = Callable[["Tap", nn.Module, Began | None, tuple[Any, ...], dict[str, Any], Any], None]
 
 _taps: dict[int, tuple["Tap", ...]] = {}  # by the module's id
-os.register_at_fork(after_in_child=_taps.clear)
-
 _FUNCTIONS = {nn.Tanh: "tanh", nn.Sigmoid: "sigmoid", nn.Softmax: "softmax", nn.ReLU: "relu", nn.ReLU6: "relu"}
 # These make no bad value from a good one, and the next module's sentinel sees any that they pass on.
 _HARMLESS = {*_FUNCTIONS, nn.LeakyReLU, nn.GELU, nn.SiLU, nn.Dropout, nn.Flatten, nn.Identity} - {nn.Softmax}
+
+
+def _forget_taps_in_child() -> None:
+    """A forked child reports nothing, unless it is a worker of the fork server and may yet train."""
+    if not has_dormant_stream():
+        _taps.clear()
+
+
+os.register_at_fork(after_in_child=_forget_taps_in_child)
 
 
 class Tap:
@@ -38,6 +45,7 @@ class Tap:
     def __init__(self, name: str, module: nn.Module, see: See) -> None:
         self.name, self.see, self._key = name, see, id(module)
         self.module = weakref.ref(module, self.remove)
+        self._registry = _taps  # a module may be freed at exit, when Python has already cleared this file's globals
         self.function = next((name for kind, name in _FUNCTIONS.items() if isinstance(module, kind)), None)
         self.meters = [Meter(self.function)]  # one `nn.ReLU` may serve several layers, so each call in a pass has one
         own = [p for p in internals.own_parameters(module).values() if p is not None]
@@ -50,8 +58,8 @@ class Tap:
         _taps[self._key] = (*_taps.get(self._key, ()), self)
 
     def remove(self, _: object = None) -> None:
-        if others := tuple(tap for tap in _taps.pop(self._key, ()) if tap is not self):
-            _taps[self._key] = others
+        if others := tuple(tap for tap in self._registry.pop(self._key, ()) if tap is not self):
+            self._registry[self._key] = others
 
 
 def _unit_dim(module: nn.Module, *, has_parameters: bool) -> int | None:

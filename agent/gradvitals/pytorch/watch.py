@@ -9,25 +9,28 @@ from gradvitals.activity import clock
 from gradvitals.notes import Note
 from gradvitals.pytorch import internals
 from gradvitals.pytorch.forward import Forward
-from gradvitals.pytorch.grading import tensors_in
 from gradvitals.pytorch.probe import look_at, with_values
-from gradvitals.pytorch.trace import Culprit, Trace
+from gradvitals.pytorch.trace import Culprit, Trace, first_root
 from gradvitals.stream import Stream
 from gradvitals_kernels.later import Soon, is_known, value_of, when_known
 
 if TYPE_CHECKING:
     from gradvitals.pytorch.capture import Capture
 
+_UNSEEN_BEGINS = "the weights are changing, but no watched optimizer has stepped"
 _UNSEEN = (
-    "the weights are changing, but no watched optimizer has stepped in {count} backwards, so those updates go "
-    "unchecked. Attach to the optimizer whose `step` the loop calls, again each time that it is rebuilt."
+    _UNSEEN_BEGINS + " in {count} backwards, so those updates go unchecked. Attach to the optimizer whose `step` the "
+    "loop calls, again each time that it is rebuilt."
 )
 
 
 class Watch:
     """The captures and the model own this. It holds them weakly, and the streams close when it is gone."""
 
-    def __init__(self, model: torch.nn.Module, streams: list[Stream], forward: Forward, *, trace: bool) -> None:
+    def __init__(
+        self, model: torch.nn.Module, streams: list[Stream], forward: Forward, missing: dict[str, str], *, trace: bool
+    ) -> None:
+        self.missing_hooks = missing  # the kind of each target that this torch lacks
         self.captures: weakref.WeakSet[Capture] = weakref.WeakSet()
         self.streams, self.stream, self.forward = streams, streams[0], forward
         self._traces = trace
@@ -74,13 +77,13 @@ class Watch:
         self._last_step_at, self._next_look = self.backwards, 2 * self._most_backwards
         if self._weights:
             self._weights = []
-            self.stream.link.notice = None
+            self.stream.withdraw_notice(_UNSEEN_BEGINS)
 
     def before_backward(self, loss: Any, roots: Any) -> None:
         self.forward.end_pass(loss)
         if self._traces and not internals.is_autograd_compiled():
             self._end_trace()  # of a backward that raised
-            if (root := next((tensor for tensor in tensors_in(roots) if tensor.requires_grad), None)) is not None:
+            if (root := first_root(roots)) is not None:
                 self._trace = Trace(root)
                 self._trace.arm()
 

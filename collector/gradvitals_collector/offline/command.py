@@ -41,4 +41,7 @@ def _audit(path: str, name: str, config: Config, chosen: Chosen, expected: Mappi
         size = 0 if path == "-" else os.path.getsize(path)
         hidden = size < _LEAST_FOR_A_BAR_BYTES or not sys.stderr.isatty()
         with click.progressbar(length=size, label=name, file=sys.stderr, hidden=hidden) as bar:
-            return verdict_on(Source(file, bar.update), name, config, chosen, expected)  # type: ignore[arg-type]
+            try:
+                return verdict_on(Source(file, bar.update), name, config, chosen, expected)  # type: ignore[arg-type]
+            except RecursionError:  # `json` reads values that are too deep to print or compare
+                raise BadInputError("a value in it is nested too deeply") from None

@@ -17,7 +17,8 @@ from gradvitals_kernels.devices.pieces import Cut, Sums, cut
 from gradvitals_kernels.formats import FORMATS, ITEM_BYTES, SUM_COLUMNS, Integers
 from gradvitals_kernels.spans import ADDRESS, CODE, LENGTH
 
-WARPS = 8
+# Triton's default for fusion differs by release. A fused multiply-add is one float64 operation, with one rounding.
+OPTIONS = {"num_warps": 8, "enable_fp_fusion": True}
 _BLOCK = tl.constexpr(2048)
 _COLUMNS = tl.constexpr(SUM_COLUMNS)
 _INFINITY = tl.constexpr(float("inf"))
@@ -40,9 +41,7 @@ def _launch(kernel: Any, spans: Integers, pieces: Cut, *arguments: Tensor) -> No
     code, device = int(spans[0, CODE]), arguments[0].device
     jobs = np.column_stack([spans[pieces.owners, ADDRESS] + pieces.starts * ITEM_BYTES[code], pieces.counts])
     with ports.on(device):
-        kernel[(len(jobs),)](
-            ports.upload(jobs, device).view(torch.int64), *arguments, FORMATS[code].name, num_warps=WARPS
-        )
+        kernel[(len(jobs),)](ports.upload(jobs, device).view(torch.int64), *arguments, FORMATS[code].name, **OPTIONS)
 
 
 @triton.jit

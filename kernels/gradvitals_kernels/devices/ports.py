@@ -5,6 +5,7 @@ The private torch APIs that the device code needs are all here.
 
 import ctypes
 import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -66,7 +67,7 @@ def by_device_and_dtype(tensors: list[Tensor]) -> dict[tuple[torch.device, torch
 
 def norm_of_each(tensors: list[Tensor], order: float, dtype: torch.dtype) -> list[Tensor]:
     """In batches, since torch gives each tensor of a call the scratch space that the largest needs."""
-    batches = (tensors[first : first + _NORMS_AT_ONCE] for first in range(0, len(tensors), _NORMS_AT_ONCE))
+    batches = itertools.batched(tensors, _NORMS_AT_ONCE)
     return [norm for batch in batches for norm in torch._foreach_norm(batch, order, dtype)]
 
 

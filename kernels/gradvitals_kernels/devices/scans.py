@@ -74,7 +74,7 @@ def _sums(tensors: list[Tensor], rows: Integers, way: Way | None, exact: bool) -
     """Of one dtype and device, each with an index of the tensors that it covers a part of."""
     first, lengths = tensors[0], rows[:, LENGTH]
     is_direct = first.dtype in _NARROW_DTYPES and ports.widest_dtype(first.device) is torch.float64
-    is_direct = is_direct and not exact and lengths.sum() > staged.STAGE and lengths.max() >= _FEWEST_DIRECT
+    is_direct = is_direct and not exact and int(lengths.sum()) > staged.STAGE and int(lengths.max()) >= _FEWEST_DIRECT
     if (way := way or fused_way(first)) or not is_direct:
         yield slice(None), (way or staged.sums)(tensors, rows)
         return
