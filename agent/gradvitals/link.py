@@ -24,11 +24,11 @@ _LEVELS = {Severity.INFO: logging.DEBUG, Severity.WARNING: logging.WARNING, Seve
 
 
 class Link:
-    """Belongs to the sender thread. Others set only `query`, `notice`, `urgent`, `is_closed` and `on_alert`."""
+    """Belongs to the sender thread. Others set only `query`, `notices`, `urgent`, `is_closed` and `on_alert`."""
 
     def __init__(self, hello: m.Hello, outbox: Outbox, now_s: float) -> None:
         self.query: m.Query | None = None
-        self.notice: m.Notice | None = None
+        self.notices: dict[str, m.Notice] = {}  # by topic. It is replaced, never changed
         self.urgent: Entry | None = None  # a non-finite step, which waits for no other
         self.is_closed = False
         self.verdict: m.Verdict | None = None
@@ -55,7 +55,7 @@ class Link:
         self._window_bytes = self._last_taken = 0
         self._layout: m.Layout | None = None
         self._asked: m.Query | None = None
-        self._told: m.Notice | None = None
+        self._told: list[m.Notice] = []
         self._previewed: Entry | None = None
         self._backlog: deque[tuple[m.Message, int]] = deque()
         self._outbox.rewind()
@@ -109,9 +109,9 @@ class Link:
                 if self._outbox.has_due() and not self._outbox.has_room_in(self._window_bytes):
                     break
                 if (entry := self._outbox.take()) is None:
-                    if (notice := self.notice) is not None and notice is not self._told:
-                        messages.append(notice)
-                        self._told = notice
+                    notices = list(self.notices.values())
+                    messages += [notice for notice in notices if notice not in self._told]
+                    self._told = notices
                     if query is not None and query is not self._asked:
                         messages.append(query)
                         self._asked = query

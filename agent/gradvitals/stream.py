@@ -43,7 +43,7 @@ from gradvitals_protocol.messages import (
     Query,
     Verdict,
 )
-from gradvitals_protocol.text import clean_name, counted, printable
+from gradvitals_protocol.text import clean_name, counted, printable, topic_of
 
 # Across the run. docs/performance.md has the measurement behind it.
 AUTO_RAW_BYTES = 2**12
@@ -111,6 +111,12 @@ class Stream:
         else:
             callback()
 
+    def _wake(self) -> bool:
+        """Connects for a step, unless the worker is only repeating one that its parent has reported."""
+        if not workers.is_repeating_parent():
+            self._connect()
+        return not self.is_dormant
+
     def _connect(self) -> None:
         """All that belongs to one process is made here, since a dormant stream may have been forked."""
         load_kernels()
@@ -147,10 +153,8 @@ class Stream:
 
     def submit(self, facts: Facts, finish: Callable[[], Entry | None]) -> None:
         """`finish` runs once nothing that was read for the step is still on its way from a device."""
-        if self.is_dormant:
-            if workers.is_repeating_script():  # the parent has reported this step
-                return
-            self._connect()
+        if self.is_dormant and not self._wake():
+            return
         facts.time_s, self.link.activity.thread = time.time(), threading.get_ident()
         facts.overhead_s, overhead_s[0] = overhead_s[0], 0.0
         next(clock)
@@ -195,19 +199,24 @@ class Stream:
                 text = f"{self.settings.run} step {entry.facts.step}: {_what_is_bad(entry)}"
                 say(logging.WARNING, f"{text}; the collector has not heard of it yet")
 
+    def pass_over_step(self) -> None:
+        """For a step that goes unchecked, as a notice has said. It still shows that the job has not stalled."""
+        if not self.is_dormant or self._wake():
+            next(clock)
+
     def lose_step(self, topic: str, reason: str) -> None:
         self._outbox.lose_one()
         self.once.warn(topic, f"a step of {self.settings.run} went unchecked: {reason} (repeats are only counted)")
 
     def give_notice(self, text: str) -> None:
         """Opens a `monitoring_gap` for steps that are not being seen."""
-        if self.link.notice is None:
-            self.link.notice = Notice(self.last_step + (self._last_facts is not None), clean_name(text))
+        if (topic := topic_of(text := clean_name(text))) not in self.link.notices:
+            notice = Notice(self.last_step + (self._last_facts is not None), text)
+            self.link.notices = self.link.notices | {topic: notice}
 
-    def withdraw_notice(self, beginning: str) -> None:
-        """If the notice is this one, it no longer holds, and another may take its place."""
-        if (notice := self.link.notice) is not None and notice.text.startswith(beginning):
-            self.link.notice = None
+    def withdraw_notice(self, text: str) -> None:
+        """It no longer holds, and may be given again."""
+        self.link.notices = {topic: one for topic, one in self.link.notices.items() if topic != topic_of(text)}
 
     def has_applied_nan(self, *, wait: bool) -> bool:
         """Among the steps whose figures are known. With `wait` that is all of them, unless the device has hung."""
@@ -218,11 +227,14 @@ class Stream:
     def verdict(self, timeout_s: float | None) -> Verdict | None:
         """The collector's verdict on every step so far, or None if it does not come in time."""
         with self._turn_to_ask(timeout_s) as (has_turn, left_s):
-            return self._ask(left_s, None) if has_turn and self.is_live else self._final
+            verdict = self._ask(left_s, None) if has_turn and self.is_live else None
+            return verdict or self._final  # a signal's handler may have closed the stream meanwhile
 
     @guarded
     def close(self, timeout_s: float | None = None) -> None:
         with self._turn_to_ask(timeout_s) as (has_turn, left_s):
+            if self.is_dormant:
+                self._say_last_words()  # a NaN in the worker's first step wakes it
             if self.is_dormant:
                 self.is_live = False
             elif not has_turn:
@@ -264,9 +276,7 @@ class Stream:
         self._sender.stop()
 
     def _close(self, farewell: Farewell, timeout_s: float | None, *, stays: bool) -> None:
-        self._do_chores()
-        if last_words := self.before_close():
-            guarded(last_words)()
+        self._say_last_words()
         self.is_live = False
         try:
             self._final = self._ask(timeout_s, farewell)
@@ -279,6 +289,11 @@ class Stream:
                 self._sender.stop()
         if self._final is None and not self.link.superseded:
             self._tell_undelivered()
+
+    def _say_last_words(self) -> None:
+        self._do_chores()
+        if last_words := self.before_close():
+            guarded(last_words)()
 
     def _tell_undelivered(self) -> None:
         if count := self._outbox.last_sequence - self._outbox.merged:

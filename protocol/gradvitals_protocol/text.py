@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import re
 from collections.abc import Iterable
 
 from gradvitals_protocol.limits import MAX_NAME_BYTES
@@ -44,6 +45,11 @@ def common_module(paths: Iterable[str]) -> str:
 def lies_in(name: str, where: str | None) -> bool:
     """Whether a dotted path is `where` or is under it. Every path lies in None, the whole model."""
     return where is None or f"{name}.".startswith(f"{where}.")
+
+
+def topic_of(notice: str) -> str:
+    """Notices that differ only in their numbers are about the same thing."""
+    return re.sub(r"\d+", "", notice)
 
 
 def counted(count: int, noun: str) -> str:

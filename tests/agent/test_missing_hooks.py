@@ -84,6 +84,27 @@ def test_a_job_that_needs_a_missing_name_is_told_once(
     assert consequence in message
 
 
+def test_the_gap_of_a_missing_hook_does_not_hide_another(model, optimizer, collector, run, outcome, rename):
+    rename(":_clip_grads_with_norm_")
+    monitor = gradvitals.attach(model, optimizer, run, endpoint=collector.endpoint)
+    train(model, optimizer, 3, lambda step: torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1))
+    train(model, torch.optim.SGD(model.parameters(), 0.01), 40)
+    first, second = (message for (message,) in told(outcome(monitor), "message"))
+    assert ("from after the clip" in first, "no watched optimizer has stepped" in second) == (True, True)
+
+
+def test_a_loss_scale_that_cannot_be_read_gives_no_figures(model, optimizer, collector, run, outcome, monkeypatch):
+    monkeypatch.setattr(internals, "scaler_state", lambda scaler, optimizer: scaler._renamed)
+    monitor, scaler = gradvitals.attach(model, optimizer, run, endpoint=collector.endpoint), torch.amp.GradScaler("cpu")
+    for _ in range(2):
+        optimizer.zero_grad()
+        scaler.scale(loss_of(model)).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    [(message,)] = told(outcome(monitor, []), "message")
+    assert "the loss scaler cannot be read" in message
+
+
 def test_a_wrapper_that_cannot_be_read_trains_unchecked(model, optimizer, collector, run, outcome, process_group):
     wrapped = torch.nn.parallel.DistributedDataParallel(model)
     with pytest.MonkeyPatch.context() as patch:

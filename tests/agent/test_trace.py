@@ -35,6 +35,19 @@ class AddsToItsBuffer(torch.autograd.Function):
         return None
 
 
+class Scale(torch.autograd.Function):
+    """Only the gradient is scaled."""
+
+    @staticmethod
+    def forward(context, factor, x):
+        context.factor = factor
+        return x.clone()
+
+    @staticmethod
+    def backward(context, gradient):
+        return None, gradient * context.factor
+
+
 class ReadsOnce(Reciprocal):
     clear_saved_tensors_on_access = True
 
@@ -50,6 +63,9 @@ CASES = {
     "acos": (lambda x: x.view(2, 1).T.acos(), "backward", "AcosBackward0", {"self": [[0, 1]]}),
     "custom": (Reciprocal.apply, "backward", "ReciprocalBackward", {"tensors0": [0, 1]}),
     "through a custom one": (lambda x: AddsToItsBuffer.apply(x).sqrt(), "backward", "SqrtBackward0", None),
+    "custom, first of two": (lambda x: Reciprocal.apply(x) + Scale.apply(2, x), "backward", "ReciprocalBackward", None),
+    "custom, last of two": (lambda x: Scale.apply(2, x) + Reciprocal.apply(x), "backward", "ReciprocalBackward", None),
+    "custom with a number": (lambda x: Scale.apply(math.inf, x), "backward", "ScaleBackward", None),
     "hook": (hooked, "backward", "MulBackward0", None),
     "checkpoint": (lambda x: checkpoint(torch.sqrt, x, use_reentrant=False), "backward", "SqrtBackward0", {}),
     "masked row": (lambda x: x.masked_fill(MASKED, -math.inf).softmax(0) ** 2, "forward", "SoftmaxBackward0", None),

@@ -81,24 +81,43 @@ if __name__ == "__main__":
     assert (told(report, "kind", "step", "phase"), report["ending"]) == ([("non_finite", 2, "forward")], "clean")
 
 
+def test_a_worker_that_stops_at_a_nan_before_its_first_step_reports_it(launch, collector, run):
+    loop = """
+import gradvitals
+monitor = gradvitals.attach(model, optimizer)
+
+def work():
+    with monitor:
+        model(torch.full([2], math.nan)).backward()
+
+if __name__ == "__main__":
+    monitor.close()
+    (worker := multiprocessing.Process(target=work)).start()
+    worker.join()
+"""
+    launch(MODEL + loop)
+    assert told(collector.report(run), "kind", "step") == [("non_finite", 0)]
+
+
 @pytest.mark.parametrize("method", METHODS)
 def test_an_agent_in_a_module_that_a_task_imports_does_not_connect(launch, collector, run, method):
     shared = """
-        import gradvitals
+        import gradvitals, numpy as np
         agent = gradvitals.Agent()
+        agent.publish(0, {"w": np.ones(1)})  # a trial step, which each worker repeats
         def task(): pass
     """
     source = f"""
         import multiprocessing, numpy as np
         if __name__ == "__main__":
             from shared import agent, task
-            for step in range(2):
+            for step in (1, 2):
                 with multiprocessing.get_context({method!r}).Pool(1) as pool:
                     pool.apply(task)
                 agent.publish(step, {{"w": np.ones(1)}})
     """
     launch(source, shared=shared)
-    assert (collector.metrics(run)["steps_total"], collector.report(run)["incidents"]) == (2, [])
+    assert (collector.metrics(run)["steps_total"], collector.report(run)["incidents"]) == (3, [])
 
 
 def test_under_gradvitals_run_a_helper_from_an_earlier_fork_server_is_left_alone(launch, collector, run):

@@ -16,8 +16,8 @@ from wire import told
 SETUPS = {
     "plain": {},
     "accumulation that does not divide an epoch": {"gradient_accumulation_steps": 3},
-    "checkpointing": {"gradient_checkpointing": True, "gradient_accumulation_steps": 2},
-    "reentrant": {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": True}},
+    "checkpointing": {"activation_checkpointing": True, "gradient_accumulation_steps": 2},
+    "reentrant": {"activation_checkpointing": True, "activation_checkpointing_kwargs": {"use_reentrant": True}},
     "no clipping": {"max_grad_norm": 0.0, "optim": "adamw_torch"},
     "bfloat16": {"bf16": True},
     "evaluation": {"eval_strategy": "steps", "eval_steps": 2, "eval_on_start": True},
@@ -39,7 +39,7 @@ def test_it_reports_the_trainers_own_figures_and_changes_no_weight(tmp_path, opt
 
 def test_under_peft_only_the_adapters_count(tmp_path, options, reported):
     model = get_peft_model(language_model(), LoraConfig(r=2, target_modules=["q_proj", "v_proj"]))
-    trainer = make_trainer(tmp_path, GradvitalsCallback(**options), model=model, gradient_checkpointing=True)
+    trainer = make_trainer(tmp_path, GradvitalsCallback(**options), model=model, activation_checkpointing=True)
     trainer.train()
     report = reported(logged(trainer, "grad_norm"))
     assert list(report["parameters"]) == [name for name, _ in model.named_parameters() if "lora_" in name]

@@ -268,6 +268,24 @@ def step_inside_backward():
     return {"norms": norms, "loss": mean.item(), "steps_in_hooks": steps_in_hooks}
 
 
+def beside_another_model():
+    """Its backward comes between DDP's forward and backward, and after an evaluation that has none."""
+    setup, other = setups.DdpFinalized(), torch.nn.Linear(1, 1)
+    setup.micro_batches = 1
+
+    def train_the_other(loss, step, micro_batch):
+        other(torch.full([1], math.nan)).backward()
+        return loss
+
+    def evaluate_and_clear():
+        setup.model(setup.inputs())
+        other(torch.ones(1)).backward()
+        setup.optimizer.zero_grad()
+
+    setup.zero_grad = evaluate_and_clear
+    return train(setup, "beside-another", spoil=train_the_other)
+
+
 def lacking(name):
     """torch goes on working, and the agent does not find the name."""
     resolve = internals.resolve
@@ -315,7 +333,8 @@ def main(folder):
     truths["clip-collectives"] = {name: collectives_of_a_clip(name) for name in ("Ddp", "Fsdp2", "Hsdp")}
     truths |= {"clip-Fsdp1": clip_under_fsdp1()} | dict(on_a_device())
     truths |= {f"by-hand-{name}": clipped_by_hand(name) for name in CLIPPED_BY_HAND}
-    truths |= {"step-in-backward": step_inside_backward()} | dict(with_missing_hooks())
+    truths |= {"step-in-backward": step_inside_backward(), "beside-another": beside_another_model()}
+    truths |= dict(with_missing_hooks())
     gc.collect()
     assert not log.caught, log.caught
     if dist.get_rank() == 0:

@@ -105,6 +105,11 @@ def test_a_reduction_that_ends_late_is_still_read_before_a_clip_by_hand(truths, 
     assert_exact(collector.report(f"by-hand-{setup}"), truths[f"by-hand-{setup}"])
 
 
+def test_another_models_backward_is_not_taken_for_that_of_a_ddp_that_the_loop_finalizes(truths, collector):
+    assert_exact(collector.report("beside-another"), truths["beside-another"])
+    assert collector.report("beside-another")["last_step"]["loss"] == pytest.approx(truths["beside-another"]["loss"])
+
+
 def test_a_step_from_a_hook_of_backward_has_its_own_gradient_and_loss(truths, collector):
     report, truth = collector.report("step-in-backward"), truths["step-in-backward"]
     assert (told(report), truth["steps_in_hooks"] > 0) == ([], True)
@@ -115,7 +120,7 @@ def test_a_step_from_a_hook_of_backward_has_its_own_gradient_and_loss(truths, co
 @pytest.mark.parametrize("name", [*MISSING_HOOKS, "main_hook"])
 def test_a_missing_hook_that_the_job_needs_opens_one_gap_and_no_figure_is_wrong(truths, collector, incidents, name):
     run = f"without-{name}"
-    [(kind, severity, message)] = incidents(run, "kind", "severity", "message")
+    [(kind, severity, message)] = [one for one in incidents(run, "kind", "severity", "message") if one[1] != "info"]
     assert (kind, severity, f"{name}, so " in message) == ("monitoring_gap", "warning", True)
     expected = [] if name == "main_hook" else truths[run]["norms"]
     assert collector.report(run)["statistics"]["norm_history"] == pytest.approx(expected, rel=1e-6)

@@ -127,7 +127,7 @@ class Discovery:
         optimizers = without_doubles(_alive(self._new))
         if optimizers and called is not None and not is_trained_by(called, optimizers):
             return
-        if workers.is_repeating_script():
+        if workers.is_repeating_parent():
             return
         self._has_tuned = is_lightning_tuning()
         if self._has_tuned or running(NEW_ENGINE) is not None:

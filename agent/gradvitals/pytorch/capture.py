@@ -8,8 +8,10 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from torch import Tensor
+
 from gradvitals.notes import read_number
-from gradvitals.pytorch import internals
+from gradvitals.pytorch import internals, missing_hooks
 from gradvitals.pytorch.closures import watch_closure
 from gradvitals.pytorch.edits import Shot
 from gradvitals.pytorch.patches import enter
@@ -51,7 +53,7 @@ class Capture(Stepping):
     def before_backward(self, loss: Any, roots: Any) -> None:
         if self._in_repeated_closure or threading.get_ident() != self._thread:
             return
-        self._step.awaits_reduction, self._counted_for = False, None  # the end of this backward will tell
+        self._step.awaits_reduction = self._is_counted = False  # the end of this backward will tell
         glance = self._before_backward = self._probe.glance()
         if (step := self._step).glance is not None and glance != step.glance:
             # On a device, a change in place may be a clearing or an edit. After a clip or a NaN, it is the first.
@@ -66,17 +68,15 @@ class Capture(Stepping):
             self._step.orphans_are_stale = gradient is not None and holds_values([look_at(gradient)])
         if self.parameters.ddps:
             self.own.arm(self.parameters)
-            if self.reductions.ddp_backward_is_next and not self.parameters.is_staged:
-                # A hook may finalize DDP's reduction, and even step, before this backward returns.
-                self.reductions.ddp_backward_is_next, self._counted_for = False, self._step
-                self._add_loss(loss)
-                self._count_without_looking()
+            # A hook may finalize DDP's reduction, and even step, before this backward returns.
+            self._loss_under_way = loss.detach() if self.reductions.expected and isinstance(loss, Tensor) else None
 
     def after_backward(self, root: Any) -> None:
         if self._in_repeated_closure or threading.get_ident() != self._thread or self.parameters.is_staged:
             return
-        if self.reductions.unfinished or self._counted_for is not None:
-            self._after_unfinished_backward(root)
+        has_ddp_begun = self.reductions.has_ddp_begun()
+        if self.reductions.unfinished or self._is_counted:
+            self._after_unfinished_backward(root, is_ours=has_ddp_begun or self.reductions.in_fsdp)
             return
         step, reduced = self._step, self.own.end_reduction()
         glance = self._glance_at_new_gradients()
@@ -91,16 +91,25 @@ class Capture(Stepping):
                 return
         self._settle(glance, reduced)
 
-    def _after_unfinished_backward(self, root: Any) -> None:
-        counted_for, self._counted_for = self._counted_for, None
-        in_fsdp, self.reductions.in_fsdp = self.reductions.in_fsdp, False
-        if counted_for is None and in_fsdp:
+    def _after_unfinished_backward(self, root: Any, *, is_ours: bool) -> None:
+        is_counted, self._is_counted, self.reductions.in_fsdp = self._is_counted, False, False
+        if is_ours and not is_counted:
             self._add_loss(root)
             self._count_without_looking()
-        elif counted_for is None:  # it may be another model's backward
+        elif not is_counted:  # it may yet have added to these gradients
             self._step.loss.add(None)
         if self._step.backwards:
             self._look_once_reduced()
+
+    def before_ddp_finalization(self, ddp: Any) -> None:
+        """From a hook, it ends the backward under way as far as these gradients go."""
+        if id(ddp) not in self.reductions.expected or self._in_repeated_closure or self.parameters.is_staged:
+            return
+        self.own.flush()  # while the gradients are still this rank's own
+        if self.reductions.has_ddp_begun() and not self._is_counted:
+            self._add_loss(self._loss_under_way)
+            self._count_without_looking()
+            self._is_counted = True
 
     def after_finalization(self, reducer: Any) -> None:
         """Of a DDP, or of one of FSDP2's groups."""
@@ -128,7 +137,7 @@ class Capture(Stepping):
 
     def before_unscale(self, optimizer: object, scaler: Any) -> None:
         if self._is_ours(optimizer) and not self._in_scaler_step:
-            scale, is_unscaled = internals.scaler_state(scaler, optimizer)
+            scale, is_unscaled = self._scaler_state(scaler, optimizer)
             if self._step.clips and not is_unscaled:
                 self.stream.once.warn("scaled clip", _CLIPPED_WHILE_SCALED)
             self._step.loss_scale = None if scale is None else read_number("the loss scale", scale, self.stream.once)
@@ -167,7 +176,7 @@ class Capture(Stepping):
     def before_scaler_step(self, optimizer: object, scaler: Any) -> None:
         if self._is_ours(optimizer):
             self._in_scaler_step = False
-            if internals.scaler_state(scaler, optimizer)[1] and not self._step.unscaled:  # by a subclass's own method
+            if self._scaler_state(scaler, optimizer)[1] and not self._step.unscaled:  # by a subclass's own method
                 self._step.unscaled = True
                 self._read().scaled = False
             self.before_unscale(optimizer, scaler)
@@ -197,6 +206,14 @@ class Capture(Stepping):
     def after_scaler_step(self, optimizer: object) -> None:
         if self._in_scaler_step and self._is_ours(optimizer):
             self._commit(skipped=True)
+
+    def _scaler_state(self, scaler: Any, optimizer: object) -> tuple[Tensor | None, bool]:
+        try:
+            return internals.scaler_state(scaler, optimizer)
+        except AttributeError as error:  # every figure would be off by the scale
+            missing_hooks.report_unchecked(self.stream, missing_hooks.cannot_read("the loss scaler", error))
+            self._is_unchecked = True
+            return None, False
 
     def _is_ours(self, optimizer: object) -> bool:
         """A scaler may be handed a wrapper around the optimizer."""

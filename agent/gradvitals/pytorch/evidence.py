@@ -30,6 +30,7 @@ class OwnNorms:
         self._norms: list[Soon[float]] = []
         self.group = 0
         self.is_begun = False  # by a forward of DDP
+        self.was_reached = False  # by the backward under way, with a gradient for DDP to reduce
         self.per_step = 1  # reductions, in the last step that had any
         self._squares: float | None = None  # of the reduction under way
         self._far_norms: ports.Basket | None = None  # its part on a device
@@ -77,7 +78,8 @@ class OwnNorms:
         """Under `no_sync` the hooks are taken out, so that a micro-batch pays nothing for them."""
         ddps = [ddp for reference in parameters.ddps if (ddp := reference()) is not None]
         wanted = any(internals.will_reduce(ddp, in_pipeline=parameters.is_staged, begun=self.is_begun) for ddp in ddps)
-        wanted = wanted and not self._unreadable and not internals.is_autograd_compiled()
+        self.was_reached = wanted and (self._unreadable or internals.is_autograd_compiled())  # no hook will tell
+        wanted = wanted and not self.was_reached
         if wanted and self._hooked_for is not parameters.ddps:
             self._hook(parameters, ddps)
         self._pending.clear()
@@ -107,6 +109,7 @@ class OwnNorms:
 
     def _read_now(self, parameter: Any) -> None:
         """A bucket view is reduced in place as soon as this returns."""
+        self.was_reached = True
         view = view_of(gradient) if type(gradient := parameter.grad) is torch.Tensor else None
         if view is None or view[1] > _MOST_READ_ALONE:
             self.add([gradient], self.group)
@@ -120,7 +123,7 @@ class OwnNorms:
         """
         self._pending[id(parameter)] = parameter.grad
         if self._flushing_in != (current := backward_id()):
-            self._flushing_in = current
+            self._flushing_in, self.was_reached = current, True
             internals.at_end_of_backward(patches.hook(self.flush))
 
     def flush(self) -> None:

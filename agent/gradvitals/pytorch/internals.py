@@ -4,6 +4,7 @@ A new torch release may lack any of them, so none is imported directly. `missing
 """
 
 import functools
+import itertools
 import pkgutil
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -103,6 +104,27 @@ def is_making_fx() -> bool:
 def is_custom(node: Any) -> bool:
     """Whether an autograd node runs the backward of a `torch.autograd.Function`."""
     return isinstance(node, torch.autograd.function.BackwardCFunction)
+
+
+class AfterCustomBackward:
+    """Calls `see` with the gradient for each of a custom node's edges, as a hook would. The engine knows of no hook."""
+
+    def __init__(self, node: Any, see: Callable[[tuple[Any, ...]], object]) -> None:
+        self._node, self._see = node, see
+        self._methods = [name for name in ("apply", "apply_boxed") if hasattr(node, name)]
+        for name in self._methods:
+            setattr(node, name, functools.partial(self._call, getattr(node, name)))
+
+    def _call(self, method: Callable[..., Any], *gradients: Any) -> Any:
+        result = method(*gradients)
+        # It returns a value for each argument of forward, and only those that need a gradient have an edge.
+        needed = itertools.compress(result if isinstance(result, tuple) else [result], self._node.needs_input_grad)
+        self._see(tuple(None if target is None else next(needed, None) for target, _ in self._node.next_functions))
+        return result
+
+    def remove(self) -> None:
+        for name in self._methods:
+            vars(self._node).pop(name, None)
 
 
 def sequence_number_of(node: Any) -> int:
@@ -253,7 +275,7 @@ def pipeline_loss(schedule: Any) -> tuple[Tensor, float] | None:
 
 
 def is_fsdp2(module: Module) -> bool:
-    return hasattr(type(module), "_get_fsdp_state")
+    return isinstance(module, getattr(sys.modules.get(_FSDP1), "FSDPModule", ()))
 
 
 def fsdp2_stand_ins(module: Any) -> Iterator[tuple[Tensor, Tensor]]:

@@ -50,8 +50,16 @@ def lacks(target: str) -> str:
     return f"torch {torch.__version__} has no {target.replace(':', '.')}"
 
 
+def cannot_read(what: str, error: AttributeError) -> str:
+    return f"{what} cannot be read on torch {torch.__version__} ({error})"
+
+
 def report_unchecked(stream: Stream, because: str) -> None:
     _report(stream, because, _UNCHECKED)
+
+
+def report_unread(stream: Stream, error: AttributeError) -> None:
+    _report(stream, cannot_read("a part of the job", error), "the loss, or the rank that made a NaN, may be unknown")
 
 
 def report_needed(

@@ -12,11 +12,10 @@ from typing import Any
 
 import torch
 
-from gradvitals.activity import clock
 from gradvitals.client import Client
 from gradvitals.integrations.deepspeed.engine import Engine
 from gradvitals.integrations.deepspeed.support import is_engine, refuse_parts_of_an_engine
-from gradvitals.log import swallow
+from gradvitals.log import guarded, swallow
 from gradvitals.notifier import OnIncident, check_on_incident
 from gradvitals.pytorch import internals, missing_hooks, patches
 from gradvitals.pytorch.capture import Capture
@@ -94,9 +93,10 @@ class Monitor(Client):
         patches.add([watch, *captures, *(capture.reductions for capture in captures)], targets)
 
     def _go_unchecked(self, optimizers: list[Any], because: str) -> None:
-        """The job trains on. Its steps still move the clock, or it would seem to have stalled."""
-        missing_hooks.report_unchecked(self._streams[0], because)
-        self._handles = [optimizer.register_step_post_hook(_move_clock) for optimizer in optimizers]
+        """The job trains on, with no hook that needs a private name."""
+        missing_hooks.report_unchecked(stream := self._streams[0], because)
+        hook = patches.uncompiled(guarded(lambda *arguments: stream.pass_over_step()))
+        self._handles = [optimizer.register_step_post_hook(hook) for optimizer in optimizers]
 
     @patches.uncompiled
     def note(self, *, loss: Any = None, batch: object = None, skipped: bool = False, loss_scale: Any = None) -> None:
@@ -197,16 +197,11 @@ def _track(
             tracked = [engine.parameters(settings)]
     except AttributeError as error:  # a private attribute of DDP or FSDP has gone
         swallow(_track, error)
-        return [], f"the model cannot be read on torch {torch.__version__} ({error})"
+        return [], missing_hooks.cannot_read("the model", error)
     # Another rank, such as another stage of a pipeline, may hold what the globs are meant for.
     if settings.world_size == 1 and (settings.include or settings.exclude) and not any(p.items for p in tracked):
         raise ValueError(f"include={list(settings.include)} and exclude={list(settings.exclude)} leave no parameter")
     return tracked, None
-
-
-@patches.uncompiled
-def _move_clock(*arguments: object) -> None:
-    next(clock)
 
 
 _asked_for: weakref.WeakKeyDictionary[Monitor, object] = weakref.WeakKeyDictionary()

@@ -16,7 +16,7 @@ from torch.compiler import is_dynamo_compiling
 
 from gradvitals.activity import overhead_s
 from gradvitals.log import swallow
-from gradvitals.pytorch import internals, taps
+from gradvitals.pytorch import internals, missing_hooks, taps
 from gradvitals.pytorch.internals import backward_id, is_making_fx, is_near_compiler, skip_code
 from gradvitals.stream import Stream
 from gradvitals_kernels.devices.ports import is_capturing
@@ -73,6 +73,8 @@ def _tell(event: str, *arguments: Any) -> None:
                 method(listener, *arguments)
             except Exception as error:
                 swallow(method, error)
+                if isinstance(error, AttributeError):  # a private attribute has gone from this torch
+                    missing_hooks.report_unread(listener.stream, error)
     overhead_s[0] += perf_counter() - began_s
 
 

@@ -16,7 +16,7 @@ class Reductions:
     def __init__(self, stream: Stream, parameters: Parameters, own: OwnNorms) -> None:
         self.stream, self._parameters, self._own = stream, parameters, own
         self.in_fsdp = False  # its backward has reached these parameters; with sync off, nothing shows in `.grad`
-        self.ddp_backward_is_next = False  # of a DDP that the loop finalizes
+        self.expected: set[int] = set()  # the id of each DDP that the loop will finalize, from forward until backward
         self.unfinished: set[int] = set()  # the id of each DDP and FSDP2 group that has yet to finalize its backward
 
     def meet_wrapper(self, wrapper: Any) -> None:
@@ -27,15 +27,17 @@ class Reductions:
         if self._parameters.is_inside(ddp) and internals.begins_a_reduction(ddp):
             self._own.is_begun = True
             if internals.is_finalized_by_hand(ddp):
-                self.unfinished.add(id(ddp))
-                self.ddp_backward_is_next = True
+                self.expected.add(id(ddp))
             else:
-                self.unfinished.discard(id(ddp))
+                self.expected.discard(id(ddp))
 
-    def before_ddp_finalization(self, ddp: Any) -> None:
-        """A hook may finalize inside backward, before the rank's own gradient has been read at its end."""
-        if id(ddp) in self.unfinished:
-            self._own.flush()
+    def has_ddp_begun(self) -> bool:
+        """Whether this backward has begun a reduction that the loop will finalize. It may be another model's."""
+        if not (self.expected and self._own.was_reached):
+            return False
+        self.unfinished |= self.expected
+        self.expected.clear()
+        return True
 
     def in_fsdp1_backward(self, wrapper: Any, handle: Any) -> None:
         self._parameters.meet(wrapper)

@@ -47,7 +47,9 @@ class Stepping:
         self._clip_thread = 0
         self._in_update = self._in_scaler_step = self._in_repeated_closure = False
         self._clip_is_compiled = False
-        self._counted_for: Step | None = None  # the step that has already counted the backward under way
+        self._loss_under_way: Any = None  # only where a hook of this backward may finalize DDP's reduction
+        self._is_counted = False  # the backward under way, since such a hook has
+        self._is_unchecked = False  # this torch lacks something without which the figures would be wrong
         self._joined_reductions = 0
         sampler = Sampler(stream, parameters, watch.forward, self._optimizer, is_first=stream is watch.streams[0])
         self._reporter = Reporter(stream, parameters, self._edits, self.own, sampler)
@@ -241,9 +243,12 @@ class Stepping:
         try:
             if missing := self._watch.missing_hooks:
                 edits, scales = self._edits.loop_edits, step.loss_scale is not None
-                step.is_spent |= missing_hooks.report_needed(
+                self._is_unchecked |= missing_hooks.report_needed(
                     missing, self.stream, self.parameters, edits=edits, scales=scales
                 )
+            if self._is_unchecked:
+                step.is_spent = True
+                self.stream.pass_over_step()
             if not step.is_spent:
                 step.facts.skipped = skipped
                 shot = self._read()
@@ -264,7 +269,7 @@ class Stepping:
             if not only_if_bad:
                 self._watch.stepped()
             self._step = Step(Facts(step.facts.step + (not step.is_spent)))
-            if self._counted_for is None:  # else a hook of backward has stepped, perhaps on one of autograd's threads
+            if not self._is_counted:  # else a hook of backward has stepped, perhaps on one of autograd's threads
                 self._thread = threading.get_ident()
             self._in_update = self._in_scaler_step = self._watch.in_update = False
             self.stepped_at, self._clip = self._watch.backwards, None

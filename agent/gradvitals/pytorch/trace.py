@@ -1,7 +1,6 @@
 """`Trace`: a view of one backward graph, which names the first operation to make a NaN or an Inf."""
 
 import functools
-from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,11 +15,9 @@ from gradvitals.pytorch.grading import grade, is_mask
 from gradvitals.pytorch.inventory import Inventory
 from gradvitals_kernels.formats import HAS_NAN
 
-Root = Tensor | GradientEdge  # a pipeline's stage frees its output, and starts backward from the edge
+type Root = Tensor | GradientEdge  # a pipeline's stage frees its output, and starts backward from the edge
 
 _SHOWN_VALUES = 6
-_MOST_REMEMBERED_NODES, _MOST_REMEMBERED_VALUES = 16, 2**20
-_FROM_A_FINITE_GRADIENT = "{} made it from a finite gradient"
 _OPERANDS = ("self", "other", "input", "mat1", "mat2", "weight")  # never masks
 # These only move values about, so they cannot make a bad one.
 _MOVES = "View UnsafeView T Transpose Permute Squeeze Unsqueeze Slice Select Alias Clone Split Cat Stack Unbind"
@@ -61,8 +58,6 @@ class Trace:
         self._root = (get_gradient_edge(loss) if isinstance(loss, Tensor) else loss).node
         self._edges = _walk(self._root)
         self._blamed: dict[Any, Culprit] = {}  # for the bad gradient that each node is sent
-        self._bad_in_forward: dict[Any, Culprit] = {}  # for a bad value that a custom Function has saved
-        self._recently_saved: deque[tuple[Any, dict[str, Tensor]]] = deque(maxlen=_MOST_REMEMBERED_NODES)
         self._in_loss: Culprit | None = None
         self._reached_in_backward: set[int] = set()
         self._handles: list[Any] = []
@@ -85,11 +80,12 @@ class Trace:
 
     def arm(self) -> None:
         """Watches a backward that someone else runs."""
-        self._blamed, self._bad_in_forward, self._reached_in_backward = {}, {}, set()
+        self._blamed, self._reached_in_backward = {}, set()
         if grade(self._loss, may_wait=True):  # saved values are freed as backward goes
             self._in_loss = _in_forward(self._edges) or _made_the_loss(self._root, self._edges)
         else:
-            self._hook_nodes()
+            for node in filter(self._edges.get, self._edges):
+                self._hook(node)
         # Reentrant checkpointing keeps its parameters out of the graph.
         for parameter in self._parameters.values():
             if parameter.requires_grad and parameter.is_leaf:
@@ -100,43 +96,20 @@ class Trace:
         for handle in self._handles:
             handle.remove()
         self._handles = []
-        self._recently_saved.clear()
         at_leaves = (culprit for node, culprit in self._blamed.items() if not self._edges[node])
         return self._in_loss or max(at_leaves, key=lambda culprit: culprit.sequence_number, default=None)
 
-    def _hook_nodes(self) -> None:
-        """A custom Function with a hook after it cannot use `input_grad_buffers`, so it is judged by what arrives."""
-        custom_senders: dict[Any, list[Any]] = {}
-        for node, targets in self._edges.items():
-            if internals.is_custom(node):
-                custom_senders.setdefault(node, [])
-                for target in filter(None, targets):
-                    custom_senders.setdefault(target, []).append(node)
-            elif targets:
-                self._handles.append(node.register_hook(functools.partial(self._check, node)))
-        for node, senders in custom_senders.items():
-            self._handles.append(node.register_prehook(functools.partial(self._check_arrival, node, senders)))
+    def _hook(self, node: Any) -> None:
+        if internals.is_custom(node):  # with a hook after it, torch would refuse it `input_grad_buffers`
+            self._handles.append(node.register_prehook(functools.partial(self._check_incoming, node)))
+            self._handles.append(internals.AfterCustomBackward(node, functools.partial(self._check, node, incoming=())))
+        else:
+            self._handles.append(node.register_hook(functools.partial(self._check, node)))
 
     @guarded
-    def _check_arrival(self, node: Any, senders: list[Any], incoming: tuple[Any, ...]) -> None:
+    def _check_incoming(self, node: Any, incoming: tuple[Any, ...]) -> None:
         if node not in self._blamed and any(grade(gradient, may_wait=True) for gradient in incoming):
-            self._blamed[node] = self._blame_custom(senders) if senders else _blame(node, incoming)
-        if internals.is_custom(node):
-            self._remember_saved(node)
-
-    def _remember_saved(self, node: Any) -> None:
-        """autograd frees these before the node's gradients arrive anywhere. Large ones are not worth their memory."""
-        saved = _saved_by(node)
-        if sum(value.numel() for value in saved.values()) <= _MOST_REMEMBERED_VALUES:
-            self._recently_saved.append((node, saved))
-        if culprit := any(_bad_saved(node)) and _in_forward(_walk(node)):
-            self._bad_in_forward[node] = culprit
-
-    def _blame_custom(self, senders: list[Any]) -> Culprit:
-        for known in (self._blamed, self._bad_in_forward):
-            if culprit := next(filter(None, map(known.get, senders)), None):
-                return culprit
-        return _culprit(senders[0], "backward", _FROM_A_FINITE_GRADIENT, dict(self._recently_saved).get(senders[0]))
+            self._blamed[node] = _blame(node, incoming)
 
     def _reach(self, parameter: Tensor) -> None:
         self._reached_in_backward.add(id(parameter))
@@ -179,7 +152,7 @@ def _blame(node: Any, incoming: tuple[Any, ...]) -> Culprit:
         return _culprit(node, "backward", "A hook or a sum of gradients made it, on the way into {}")
     # Nothing below this node has run yet, so what it saved is still there.
     in_forward = any(_bad_saved(node)) and _in_forward(_walk(node))
-    return in_forward or _culprit(node, "backward", _FROM_A_FINITE_GRADIENT)
+    return in_forward or _culprit(node, "backward", "{} made it from a finite gradient")
 
 
 def _in_forward(nodes: Iterable[Any]) -> Culprit | None:
@@ -206,12 +179,8 @@ def _made_the_loss(root: Any, edges: dict[Any, list[Any]]) -> Culprit:
     return _culprit(next(saves, root), "forward", "The loss went bad in the forward of {}, or after it")
 
 
-def _saved_by(node: Any) -> dict[str, Tensor]:
-    return {name: value.detach() for name, value in internals.saved_by(node)}
-
-
-def _culprit(node: Any, phase: str, sentence: str, remembered: dict[str, Tensor] | None = None) -> Culprit:
-    saved = remembered or _saved_by(node)
+def _culprit(node: Any, phase: str, sentence: str) -> Culprit:
+    saved = {name: value.detach() for name, value in internals.saved_by(node)}
     shown = " and ".join(f"{name} {_shown(value)}" for name, value in list(saved.items())[:3])
     detail = sentence.format(node.name()) + (f", which saved {shown}" if shown else "")
     return Culprit(node.name(), phase, saved, detail, internals.sequence_number_of(node))

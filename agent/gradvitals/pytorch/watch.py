@@ -17,10 +17,9 @@ from gradvitals_kernels.later import Soon, is_known, value_of, when_known
 if TYPE_CHECKING:
     from gradvitals.pytorch.capture import Capture
 
-_UNSEEN_BEGINS = "the weights are changing, but no watched optimizer has stepped"
 _UNSEEN = (
-    _UNSEEN_BEGINS + " in {count} backwards, so those updates go unchecked. Attach to the optimizer whose `step` the "
-    "loop calls, again each time that it is rebuilt."
+    "the weights are changing, but no watched optimizer has stepped in {count} backwards, so those updates go "
+    "unchecked. Attach to the optimizer whose `step` the loop calls, again each time that it is rebuilt."
 )
 
 
@@ -77,7 +76,7 @@ class Watch:
         self._last_step_at, self._next_look = self.backwards, 2 * self._most_backwards
         if self._weights:
             self._weights = []
-            self.stream.withdraw_notice(_UNSEEN_BEGINS)
+            self.stream.withdraw_notice(_UNSEEN.format(count=0))
 
     def before_backward(self, loss: Any, roots: Any) -> None:
         self.forward.end_pass(loss)

@@ -7,7 +7,7 @@ from gradvitals_collector.gather import name_ranks
 from gradvitals_collector.merge import MergedStep
 from gradvitals_protocol.incidents import Kind, Severity
 from gradvitals_protocol.messages import Notice
-from gradvitals_protocol.text import counted
+from gradvitals_protocol.text import counted, topic_of
 
 _GAP = Kind.MONITORING_GAP
 
@@ -80,4 +80,4 @@ def failing_store(step: int, because: str) -> Finding:
 
 
 def unseen_steps(notice: Notice, rank: int) -> Finding:
-    return Finding(_GAP, Severity.WARNING, notice.step, notice.text, rank=rank, cause="unseen")
+    return Finding(_GAP, Severity.WARNING, notice.step, notice.text, rank=rank, cause=topic_of(notice.text))

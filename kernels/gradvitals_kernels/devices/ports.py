@@ -29,8 +29,13 @@ _SMALLEST_BUFFER_BYTES = 2**12
 _buffers: list[Tensor] = []
 _idle_buffers: defaultdict[int, list[tuple[Tensor, npt.NDArray[np.uint8]]]] = defaultdict(list)
 
-copy_each = torch._foreach_copy_
-multiply_each = torch._foreach_mul_
+
+def copy_each(places: tuple[Tensor, ...], sources: list[Tensor]) -> None:
+    torch._foreach_copy_(places, sources)
+
+
+def multiply_each(tensors: list[Tensor], factor: Tensor | float) -> None:
+    torch._foreach_mul_(tensors, factor)
 
 
 def is_capturing() -> bool:
