@@ -32,9 +32,13 @@ class EmbeddedCollector:
         self.endpoint = f"ipc://{self._folder / EMBEDDED_SOCKET}"
         self._share: int | None = None
         self._process: subprocess.Popen[bytes] | None = None
-        self._ready_by_s = time.monotonic() + _LONGEST_START_S
+        self._ready_by_s = 0.0
         self._once = Once()
         _joined.add(self)
+
+    def expect_start(self) -> None:
+        """Gives the collector time to start, whichever rank starts it."""
+        self._ready_by_s = time.monotonic() + _LONGEST_START_S
 
     def is_starting(self) -> bool:
         return time.monotonic() < self._ready_by_s and (self._process is None or self._process.poll() is None)
@@ -96,7 +100,7 @@ class EmbeddedCollector:
                 env=os.environ | self._environment,
                 start_new_session=True,  # Ctrl-C must leave it alive for the last steps
             )
-        self._ready_by_s = time.monotonic() + _LONGEST_START_S
+        self.expect_start()
 
     def _report_exit(self, status: int) -> None:
         last_words = ""

@@ -40,6 +40,9 @@ class Sender:
         self._thread: threading.Thread | None = None
 
     def start(self) -> None:
+        self._link.last_heard_s = time.monotonic()  # the link may have been made long before
+        if self._embedded:
+            self._embedded.expect_start()
         try:
             self._connect()
         except zmq.ZMQError as error:
@@ -180,5 +183,6 @@ class Sender:
         if self._embedded and link.welcomed and self._embedded.note_ready() and link.url != self._announced_url:
             self._announced_url = link.url
             say(logging.INFO, f"the embedded collector serves its page at {link.url}/ and {link.url}/metrics")
-        if time.monotonic() - link.last_heard_s > _SILENCE_TO_REPORT_S and link.is_unanswered and not link.refused:
+        is_silent = link.is_unanswered and time.monotonic() - link.last_heard_s > _SILENCE_TO_REPORT_S
+        if is_silent and not link.refused and not self._is_starting():
             self._once.warn("silence", f"no answer from the collector at {self._endpoint}; steps wait in the outbox")

@@ -46,7 +46,9 @@ def test_the_demo_and_the_deployment_files_come_from_a_wheel_outside_the_checkou
     call(sys.executable, "-m", "venv", tmp_path / "venv")
     call(tmp_path / "venv/bin/pip", "install", "--no-compile", *tmp_path.glob("*.whl"), **outside)
     assert "No module named 'torch'" in call(tmp_path / "venv/bin/python", "-c", "import torch", status=1, **outside)
-    assert "step 300: non-finite gradient in hidden.weight" in call(tmp_path / "venv/bin/gradvitals", "demo", **outside)
+    first_run = call(tmp_path / "venv/bin/gradvitals", "demo", **outside)
+    assert "step 300: non-finite gradient in hidden.weight" in first_run
+    assert "no answer" not in first_run
     call(tmp_path / "venv/bin/gradvitals", "init-deploy", "out", **outside)
     assert {path.relative_to(ROOT / "deploy") for path in (ROOT / "deploy").rglob("*")} <= {
         path.relative_to(tmp_path / "out") for path in (tmp_path / "out").rglob("*")
