@@ -73,7 +73,7 @@ class LayoutBook:
                 crowded = len(known) + len(new) > len(gradients) + _SPARE_NAMES
                 self._keys = list(gradients) if crowded else self._keys + new
                 self.layout, self._forms = make_layout(self._keys, self._settings, split), []
-            arrays = [gradients[key] if key in gradients else None for key in self._keys]  # noqa: SIM401
+            arrays = [gradients[key] if key in gradients else None for key in self._keys]
             left_out = [position for position, key in enumerate(self._keys) if key not in gradients]
         # One at a time: thousands of new tuples at each step would set off the garbage collector.
         if len(arrays) != len(self._forms) or not all(map(operator.eq, _forms_of(arrays), self._forms)):
